@@ -1,0 +1,122 @@
+"""Who sent the request: from an API key, or from what Envoy has already verified."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from extproc.isolation.refusal import Refusal
+from extproc.isolation.request import Request
+from extproc.isolation.scope import Scope
+
+KEY_ID_LENGTH = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What the tenants file says about one tenant."""
+
+    scope: Scope = Scope.none
+    epoch: int = 0
+    disabled: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Key:
+    """Whom an API key stands for."""
+
+    tenant: str
+    user: str | None = None
+    user_header: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Tenants:
+    policies: Mapping[str, Policy] = field(default_factory=dict)
+    keys: Mapping[str, Key] = field(default_factory=dict, repr=False)
+    """By key_hash()."""
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    tenant: str
+    user: str | None = None
+    policy: Policy = Policy()
+    key_id: str | None = None
+    user_header: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """Where Envoy puts an id."""
+
+    kind: str
+    names: tuple[str, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Source":
+        kind, _, rest = text.partition(":")
+        match kind, rest.split():
+            case ("metadata", [_, _, *_] as names) | ("attribute", [_] as names):
+                return cls(kind, tuple(names))
+            case "header", [name]:
+                return cls(kind, (header_name(name),))
+        raise ValueError("must be a source: metadata:NAMESPACE KEY [KEY...], attribute:NAME or header:NAME")
+
+    def read(self, request: Request) -> str | None:
+        if self.kind == "header":
+            return request.text(self.names[0])
+        value: object = request.metadata if self.kind == "metadata" else request.attributes
+        for name in self.names:
+            if not isinstance(value, Mapping) or name not in value:
+                return None
+            value = value[name]
+        # Envoy turns numbers into doubles, so two large numeric ids could collide.
+        return value if isinstance(value, str) and value else None
+
+
+def header_name(text: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]*", text):
+        raise ValueError("must name a header, in letters, digits and hyphens")
+    if text.lower() in ("authorization", "x-api-key", "host"):
+        raise ValueError("must name a header that holds an id, not a credential or the host")
+    return text.lower()
+
+
+def key_hash(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()
+
+
+def identify(request: Request, tenants: Tenants, tenant_source: Source | None, user_source: Source | None) -> Identity:
+    """Without a `tenant_source` the tenant comes from an API key."""
+    if tenant_source is None:
+        key_id, key = _known_key(request, tenants)
+    elif tenant := tenant_source.read(request):
+        key_id, key = None, Key(tenant)
+    else:
+        raise Refusal(401, "no_identity", "These credentials name no tenant. Its id must be one non-empty string.")
+
+    policy = tenants.policies.get(key.tenant) or Policy()
+    if policy.disabled:
+        raise Refusal(403, "tenant_disabled", "This tenant is disabled. Ask the operator of this service.")
+
+    user = key.user
+    if key.user_header:
+        user = request.text(key.user_header)
+    elif user is None and user_source:
+        user = user_source.read(request)
+    return Identity(key.tenant, user, policy, key_id, key.user_header)
+
+
+def _known_key(request: Request, tenants: Tenants) -> tuple[str, Key]:
+    bearers, api_keys = request.headers.get("authorization", ()), request.headers.get("x-api-key", ())
+    if len(bearers) > 1 or len(api_keys) > 1:
+        raise Refusal(401, "ambiguous_key", "Send the Authorization or x-api-key header once.")
+    offered = [value[7:].strip() for value in bearers if value[:7].lower() == b"bearer "] + list(api_keys)
+    # Looking up a hash leaks no timing that helps to guess a key.
+    known = [digest for digest in map(key_hash, filter(None, offered)) if digest in tenants.keys]
+    if not known:
+        raise Refusal(401, "no_key", "No valid API key. Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
+    if len(known) > 1 and tenants.keys[known[0]] != tenants.keys[known[1]]:
+        raise Refusal(401, "ambiguous_key", "Authorization and x-api-key hold keys of different callers. Send one.")
+    return known[0][:KEY_ID_LENGTH], tenants.keys[known[0]]

@@ -1,0 +1,33 @@
+"""What Envoy tells us about a request before its body."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+Headers = Mapping[str, Sequence[bytes]]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    headers: Headers = field(repr=False)
+    """Lower-case names, pseudo-headers included, with each value that came. A value need not be UTF-8."""
+    has_body: bool
+    metadata: Mapping[str, object] = field(default_factory=dict, repr=False)
+    """Dynamic metadata of the filters before ours, by namespace."""
+    attributes: Mapping[str, object] = field(default_factory=dict, repr=False)
+
+    @property
+    def path(self) -> bytes:
+        """The path without its query string."""
+        return self.first(":path").partition(b"?")[0]
+
+    def first(self, name: str) -> bytes:
+        """For headers that Envoy lets through only once."""
+        return self.headers.get(name, (b"",))[0]
+
+    def text(self, name: str) -> str | None:
+        """A header's value, if there is exactly one and it is non-empty UTF-8."""
+        values = self.headers.get(name, ())
+        try:
+            return values[0].decode() or None if len(values) == 1 else None
+        except UnicodeDecodeError:
+            return None

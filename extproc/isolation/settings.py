@@ -1,0 +1,101 @@
+"""The saltgate-* settings, which Envoy sends with each call as gRPC metadata."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from extproc.isolation.endpoints import OPENABLE
+from extproc.isolation.identity import Source
+from extproc.isolation.refusal import Refusal
+from extproc.isolation.scope import Scope
+
+PREFIX = "saltgate-"
+
+
+def _deployment(text: str) -> str:
+    if "|" in text:
+        raise ValueError("may not hold '|'")
+    return text
+
+
+def _client_salt(text: str) -> str:
+    if text not in ("drop", "narrow"):
+        raise ValueError("must be drop or narrow")
+    return text
+
+
+def _names(text: str) -> frozenset[str]:
+    names = frozenset() if text == "none" else frozenset(name.strip() for name in text.split(","))
+    if any(len(name.split()) != 1 for name in names):
+        raise ValueError("must be a list with one name between commas, or none")
+    return names
+
+
+def _open(text: str) -> frozenset[str]:
+    if not (names := _names(text)).issubset(OPENABLE):
+        raise ValueError(f"must be a comma list of {', '.join(OPENABLE)}, or none")
+    return names
+
+
+def _path_prefix(text: str) -> str:
+    if text != "none" and not re.fullmatch(r"(/[^/?#\s]+)*/?", text):
+        raise ValueError("must be a path such as /llm, or none")
+    return "" if text == "none" else text.rstrip("/")
+
+
+class Setting(NamedTuple):
+    parse: Callable[[str], Any]
+    help: str
+
+
+SETTINGS = {
+    "deployment": Setting(_deployment, "The name that all salts are derived under. [default: prod]"),
+    "tenant": Setting(
+        lambda text: None if text == "api-key" else Source.parse(text),
+        "Where the tenant comes from: api-key, or a source. [default: api-key]",
+    ),
+    "user": Setting(lambda text: None if text == "none" else Source.parse(text), "The source of the user."),
+    "scope": Setting(Scope.parse, "none, tenant, user, session or request. [default: tenant]"),
+    "client-salt": Setting(_client_salt, "drop a client's cache_salt, or narrow to it as a session. [default: drop]"),
+    "open": Setting(_open, f"Unsalted endpoints to open: a comma list of {', '.join(OPENABLE)}."),
+    "drop": Setting(_names, "Further top-level fields to drop: a comma list."),
+    "path-prefix": Setting(_path_prefix, "The path prefix that the route rewrites away."),
+}
+
+
+def parse_setting(name: str, text: str) -> Any:
+    """One setting's value. The ValueError's text continues a sentence that starts with the setting's name."""
+    if name not in SETTINGS:
+        raise ValueError(f"is not a setting; there are {', '.join(PREFIX + known for known in SETTINGS)}")
+    if not text.strip() or "%" in text or not text.isprintable():
+        raise ValueError("must be printable text, not empty and without '%', which Envoy reads as a format string")
+    return SETTINGS[name].parse(text.strip())
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    deployment: str = "prod"
+    tenant: Source | None = None
+    """None stands for api-key."""
+    user: Source | None = None
+    scope: Scope = Scope.tenant
+    client_salt: str = "drop"
+    open: frozenset[str] = frozenset()
+    drop: frozenset[str] = frozenset()
+    path_prefix: str = ""
+
+    def override(self, metadata: Iterable[tuple[str, str]]) -> "Settings":
+        """These settings with the saltgate-* entries of `metadata` laid over them."""
+        changes: dict[str, Any] = {}
+        for key, text in metadata:
+            if not key.startswith(("saltgate-", "saltgate_")):  # the second is a slip that must not pass unseen
+                continue
+            name = key.removeprefix(PREFIX)
+            try:
+                value = parse_setting(name, text)
+                if changes.setdefault(name.replace("-", "_"), value) != value:
+                    raise ValueError("is set twice")
+            except ValueError as error:
+                raise Refusal(500, "bad_setting", f"Envoy is set up wrongly: {key} {error}.") from None
+        return replace(self, **changes)
