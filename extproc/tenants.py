@@ -1,0 +1,158 @@
+"""Reads the tenants file, for `keys` and the sidecar alike.
+
+It works on YAML's node tree, not on loaded values: loading lets a duplicate replace its twin and turns `007` into 7.
+Any such slip could widen a scope, so whatever is not plainly right is an error that names its line.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TypeVar
+
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from extproc.isolation.identity import Key, Policy, Tenants, header_name
+from extproc.isolation.scope import Scope
+from extproc.problem import Problem
+
+EMPTY = "# Who may call, by the SHA-256 of their keys. `saltgate keys` edits this file.\nversion: 1\ntenants:\n"
+
+_TAG = "tag:yaml.org,2002:"
+T = TypeVar("T")
+
+
+class _Mistake(Exception):
+    def __init__(self, node: Node, message: str) -> None:
+        super().__init__(f"line {node.start_mark.line + 1}: {message}")
+
+
+def load(path: Path) -> Tenants:
+    return parse(read(path), path)[0]
+
+
+def read(path: Path) -> str:
+    """The text as it was saved, with its line ends."""
+    try:
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise Problem(f"{path}: {error.strerror}. Check the path, or make the file with `saltgate keys add`.") from None
+    except UnicodeDecodeError:
+        raise Problem(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
+
+
+def parse(text: str, path: Path) -> tuple[Tenants, Node]:
+    """What `text` says, and its node tree. `path` is for messages."""
+    try:
+        root = yaml.compose(text, Loader=yaml.CSafeLoader)
+        if root is None:
+            raise Problem(f"{path}: the file is empty. Start it with 'version: 1' and 'tenants:'.")
+        return _tenants(root), root
+    except _Mistake as mistake:
+        raise Problem(f"{path}, {mistake}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        remedy = "Check the quotes and the indentation, which takes spaces and no tabs."
+        raise Problem(f"{path}, line {line}: not valid YAML: {error.problem}. {remedy}") from None
+    except yaml.YAMLError:
+        raise Problem(f"{path}: the file holds control characters. Remove them, and save it as UTF-8.") from None
+
+
+def _tenants(root: Node) -> Tenants:
+    top = members(root, "the file", ("version", "tenants"))
+    if "version" not in top or top["version"].value != "1":
+        raise _Mistake(top.get("version", root), "this release reads files that say 'version: 1'.")
+    if "tenants" not in top:
+        raise _Mistake(root, "'tenants:' is missing. Add it, with the tenants indented below it.")
+    policies: dict[str, Policy] = {}
+    keys: dict[str, Key] = {}
+    for tenant, node in members(top["tenants"], "tenants").items():
+        entry = members(node, f"tenant {tenant!r}", ("keys", "scope", "epoch", "disabled"))
+        policies[tenant] = Policy(
+            _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
+            _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
+            _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
+        )
+        for key_node in _items(entry["keys"]) if "keys" in entry else ():
+            digest, key = _key(key_node, tenant)
+            if digest in keys:
+                raise _Mistake(key_node, f"duplicate key: tenant {keys[digest].tenant!r} has it already. Remove one.")
+            keys[digest] = key
+    return Tenants(policies, keys)
+
+
+def _key(node: Node, tenant: str) -> tuple[str, Key]:
+    entry = members(node, "a key", ("sha256", "user", "user_header"))
+    if "sha256" not in entry:
+        raise _Mistake(node, "a key needs sha256. `saltgate keys add` writes it.")
+    if "user" in entry and "user_header" in entry:
+        raise _Mistake(node, "a key has user or user_header, not both. Remove one.")
+    return _parsed(entry["sha256"], "sha256", _digest), Key(
+        tenant,
+        _id(entry["user"], "user") if "user" in entry else None,
+        _parsed(entry["user_header"], "user_header", header_name) if "user_header" in entry else None,
+    )
+
+
+def members(node: Node, what: str, allowed: Collection[str] | None = None) -> dict[str, Node]:
+    if node.tag == _TAG + "null":
+        return {}
+    if not isinstance(node, MappingNode):
+        raise _Mistake(node, f"{what} must be a mapping of 'name: value'. Check the indentation.")
+    found: dict[str, Node] = {}
+    for name_node, value in node.value:
+        name = _id(name_node, "tenant" if allowed is None else "field")
+        if allowed is not None and name not in allowed:
+            # Only a short name is quoted: a long one may be a pasted key.
+            shown = f" {name!r}" if len(name) <= 20 else ""
+            raise _Mistake(name_node, f"unknown field{shown} in {what}. The fields are {', '.join(allowed)}.")
+        if name in found:
+            raise _Mistake(name_node, f"duplicate {name!r} in {what}. Merge the two.")
+        found[name] = value
+    return found
+
+
+def _items(node: Node) -> list[Node]:
+    if not isinstance(node, SequenceNode) and node.tag != _TAG + "null":
+        raise _Mistake(node, "keys must be a list. Start each key with '- '.")
+    return node.value if isinstance(node, SequenceNode) else []
+
+
+def _id(node: Node, what: str) -> str:
+    if not isinstance(node, ScalarNode) or not node.value:
+        raise _Mistake(node, f"a {what} must be non-empty text. Write one, or remove the field.")
+    if node.tag != _TAG + "str":
+        raise _Mistake(node, f'YAML does not read the {what} {node.value} as text. Put it in quotes: "{node.value}".')
+    return _parsed(node, f"the {what} {node.value[:20]!r}", check_id)
+
+
+def check_id(text: str) -> str:
+    # Ids are compared exactly, so with an unseen character a tenant's scope would apply to nobody.
+    if not text or text != text.strip() or not text.isprintable():
+        raise ValueError("must not be empty, start or end with a space, or hold an invisible character")
+    return text
+
+
+def _parsed(node: Node, what: str, parser: Callable[[str], T]) -> T:
+    try:
+        return parser(node.value if isinstance(node, ScalarNode) else "")
+    except ValueError as error:
+        raise _Mistake(node, f"{what} {error}.") from None
+
+
+def _digest(text: str) -> str:
+    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+        raise ValueError("must be 64 hex digits, never the key itself. `saltgate keys add --stdin` hashes a key")
+    return text.lower()
+
+
+def _epoch(text: str) -> int:
+    if not re.fullmatch(r"0|[1-9][0-9]{0,17}", text):  # YAML would read 010 as 8
+        raise ValueError("must be a whole number from 0 up, without leading zeros")
+    return int(text)
+
+
+def _flag(text: str) -> bool:
+    if (flag := yaml.SafeLoader.bool_values.get(text.lower())) is None:
+        raise ValueError("must be true or false")
+    return bool(flag)
