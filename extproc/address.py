@@ -1,0 +1,47 @@
+"""Where a server listens."""
+
+import errno
+import socket
+from dataclasses import dataclass
+
+from extproc.problem import Problem
+
+
+@dataclass(frozen=True)
+class Address:
+    """A host and a port, or the path of a unix socket and no port."""
+
+    host: str
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        if text.startswith("unix:") and text != "unix:":
+            return cls(text.removeprefix("unix:").removeprefix("//"))
+        return cls.parse_tcp(text)
+
+    @classmethod
+    def parse_tcp(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError("must have the form HOST:PORT")
+        return cls(host.strip("[]"), int(port))
+
+    def __str__(self) -> str:
+        if self.port is None:
+            return f"unix:{self.host}"
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def require_free(self, flag: str) -> None:
+        """gRPC would take over a live unix socket in silence, and Envoy would report a busy port in many lines."""
+        try:
+            if self.port is None:
+                with socket.socket(socket.AF_UNIX) as probe:
+                    if probe.connect_ex(self.host) == 0:
+                        raise OSError(errno.EADDRINUSE, "Address already in use")
+            else:
+                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+                socket.create_server((self.host, self.port), family=family).close()
+        except OSError as error:
+            cause = (error.strerror or str(error)).partition(" (")[0]
+            raise Problem(f"Can't listen on {self}: {cause}. Choose another with {flag}.") from None

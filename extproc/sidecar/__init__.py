@@ -1,0 +1,1 @@
+"""The ext_proc service around the rules in extproc.isolation."""
