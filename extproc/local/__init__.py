@@ -1,0 +1,1 @@
+"""`saltgate up`: the whole gateway on one host."""

@@ -1,0 +1,73 @@
+"""A process that we start, and that does not outlive us."""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+
+from extproc.problem import Problem
+
+_PR_SET_PDEATHSIG = 1
+_libc = ctypes.CDLL(None)
+
+
+def _end_with_parent() -> None:
+    if sys.platform == "linux":
+        _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return int(listener.getsockname()[1])
+
+
+class Child:
+    """Start it from a thread that stays: Linux ends it when that thread ends."""
+
+    def __init__(
+        self, name: str, command: Sequence[object], env: Mapping[str, str] | None = None, log: Path | None = None
+    ) -> None:
+        self.name = name
+        self.command = [str(word) for word in command]
+        self.env = env
+        self.log = log
+        self.start()
+
+    def start(self) -> None:
+        with self.log.open("ab") if self.log else nullcontext() as output:
+            # In a session of its own, Ctrl-C reaches only us, and we choose the order of the shutdown.
+            self.process = subprocess.Popen(
+                self.command,
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+
+    @property
+    def running(self) -> bool:
+        return self.process.poll() is None
+
+    def wait_until(self, ready: Callable[[], bool], seconds: float = 60) -> None:
+        deadline = time.monotonic() + seconds
+        while not ready():
+            if not self.running or time.monotonic() > deadline:
+                output = f": {self.log.read_text()[-2000:]}" if self.log else ". Its output is above."
+                raise Problem(f"{self.name} did not become ready{output}")
+            time.sleep(0.05)
+
+    def stop(self, signum: int = signal.SIGINT, seconds: float = 5) -> None:
+        self.process.send_signal(signum)
+        try:
+            self.process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            os.killpg(self.process.pid, signal.SIGKILL)
+            self.process.wait()

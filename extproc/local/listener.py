@@ -1,0 +1,130 @@
+"""Fits envoy/envoy.yaml, or one of the examples, to this host."""
+
+import ipaddress
+import json
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from extproc.address import Address
+from extproc.isolation.identity import Source
+from extproc.isolation.settings import PREFIX, parse_setting
+from extproc.local.upstream import Upstream
+
+Json = dict[str, Any]
+_TYPE = "type.googleapis.com/envoy.extensions."
+
+
+class EnvoyConfig:
+    def __init__(self, text: str | None = None) -> None:
+        text = text or resources.files(__package__).joinpath("envoy.yaml").read_text()
+        # Through JSON, so that parts which share a YAML anchor become separate and can be changed alone.
+        self.bootstrap: Json = json.loads(json.dumps(yaml.safe_load(text)))
+
+    @property
+    def listener(self) -> Json:
+        listener: Json = self.bootstrap["static_resources"]["listeners"][0]
+        return listener
+
+    @property
+    def tls(self) -> Json:
+        tls: Json = self.listener["filter_chains"][0]["transport_socket"]["typed_config"]["common_tls_context"]
+        return tls
+
+    @property
+    def manager(self) -> Json:
+        manager: Json = self.listener["filter_chains"][0]["filters"][0]["typed_config"]
+        return manager
+
+    @property
+    def routes(self) -> list[Json]:
+        routes: list[Json] = self.manager["route_config"]["virtual_hosts"][0]["routes"]
+        return routes
+
+    @property
+    def ext_proc(self) -> Json:
+        ext_proc: Json = _named(self.manager["http_filters"], "envoy.filters.http.ext_proc")["typed_config"]
+        return ext_proc
+
+    def cluster(self, name: str) -> Json:
+        return _named(self.bootstrap["static_resources"]["clusters"], name)
+
+    def listen(self, address: Address, certificate: Path, key: Path, admin: Address) -> None:
+        self.bootstrap["admin"] = {"address": _address(admin)}
+        self.listener["address"] = _address(address)
+        self.listener["enable_reuse_port"] = False  # or a second gateway would share the port in silence
+        self.tls["tls_certificates"] = [
+            {"certificate_chain": {"filename": str(certificate)}, "private_key": {"filename": str(key)}}
+        ]
+
+    def point(self, cluster: str, addresses: Iterable[Address]) -> None:
+        endpoints = [{"endpoint": {"address": _address(address)}} for address in addresses]
+        self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
+
+    def set_upstream(self, upstream: Upstream) -> None:
+        host, authority = upstream.url.host, upstream.url.netloc.decode()
+        self.point("vllm", [Address(host, upstream.port)])
+        cluster = self.cluster("vllm")
+        for check in cluster.get("health_checks", ()):
+            check["http_health_check"]["host"] = authority
+        for route in self.routes:
+            if route.get("route", {}).get("cluster") == "vllm":
+                route["route"]["host_rewrite_literal"] = authority
+        if upstream.ca:
+            name = {"san_type": "IP_ADDRESS" if _is_ip(host) else "DNS", "matcher": {"exact": host}}
+            validation = {"trusted_ca": {"filename": str(upstream.ca)}, "match_typed_subject_alt_names": [name]}
+            cluster["transport_socket"] = {
+                "name": "envoy.transport_sockets.tls",
+                "typed_config": {
+                    "@type": _TYPE + "transport_sockets.tls.v3.UpstreamTlsContext",
+                    "sni": "" if _is_ip(host) else host,
+                    "common_tls_context": {"validation_context": validation},
+                },
+            }
+
+    def set_settings(self, settings: Mapping[str, str]) -> None:
+        """Writes saltgate-* settings into the listener, with what each needs of Envoy."""
+        service = self.ext_proc["grpc_service"]
+        merged = {entry["key"]: entry["value"] for entry in service["initial_metadata"]}
+        merged |= {PREFIX + name: text for name, text in settings.items()}
+        service["initial_metadata"] = [{"key": key, "value": text} for key, text in merged.items()]
+        for name, text in settings.items():
+            value = parse_setting(name, text)
+            if name == "path-prefix" and value:
+                (route,) = self.routes
+                rewriting = {"match": {"prefix": value + "/"}, "route": route["route"] | {"prefix_rewrite": "/"}}
+                self.routes.insert(0, rewriting)
+            elif isinstance(value, Source) and value.kind == "header":
+                self.manager.setdefault("early_header_mutation_extensions", []).append(_stripping(value.names[0]))
+
+    def dump(self) -> bytes:
+        note = "# Written by `saltgate up` at each start. The commented original is envoy/envoy.yaml.\n"
+        return (note + yaml.safe_dump(json.loads(json.dumps(self.bootstrap)), sort_keys=False, width=200)).encode()
+
+
+def _stripping(header: str) -> Json:
+    config = {
+        "@type": _TYPE + "http.early_header_mutation.header_mutation.v3.HeaderMutation",
+        "mutations": [{"remove": header}],
+    }
+    return {"name": f"strip-{header}", "typed_config": config}
+
+
+def _named(items: list[Json], name: str) -> Json:
+    return next(item for item in items if item["name"] == name)
+
+
+def _address(address: Address) -> Json:
+    if address.port is None:
+        return {"pipe": {"path": address.host}}
+    return {"socket_address": {"address": address.host, "port_value": address.port}}
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return False

@@ -1,0 +1,45 @@
+"""The prefix cache, as vLLM keys it: each block's hash covers the one before it, and the first covers the salt."""
+
+import hashlib
+import json
+import re
+from collections import OrderedDict
+from collections.abc import Container, Sequence
+from itertools import takewhile
+
+BLOCK_TOKENS = 16
+
+
+def tokenize(text: str) -> list[str]:
+    return re.findall(r"\w{1,8}|[^\w\s]", text)
+
+
+def block_hashes(tokens: Sequence[str], salt: str | None) -> list[str]:
+    """Whole blocks only, and never the last token, which the engine must compute to go on."""
+    hashes: list[str] = []
+    for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
+        parent = hashes[-1] if hashes else {"salt": salt}
+        hashes.append(hashlib.sha256(json.dumps([parent, tokens[start : start + BLOCK_TOKENS]]).encode()).hexdigest())
+    return hashes
+
+
+def leading_hits(hashes: Sequence[str], store: Container[str]) -> int:
+    return sum(1 for _ in takewhile(store.__contains__, hashes))
+
+
+class MemoryTier:
+    """Holds the most recently used blocks."""
+
+    def __init__(self, capacity: int = 200_000) -> None:
+        self._capacity = capacity
+        self._blocks: OrderedDict[str, None] = OrderedDict()
+
+    def __contains__(self, block: object) -> bool:
+        return block in self._blocks
+
+    def store(self, hashes: Sequence[str]) -> None:
+        for block in reversed(hashes):  # so that a prompt's tail is evicted before its head
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)

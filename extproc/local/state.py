@@ -1,0 +1,73 @@
+"""The state folder. It is a stored format: docs/reference.md lists its files."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from extproc import keys, tenants
+from extproc.files import locked, write_atomically
+from extproc.isolation.identity import Key, key_hash
+from extproc.local import certs
+from extproc.problem import Problem
+from extproc.sidecar.secret import VARIABLE
+
+DEMO_TENANTS = ("tenant-a", "tenant-b")
+
+
+class State:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self.secret = self.folder / "secret"
+        self.tenants = self.folder / "tenants.yaml"
+        self.ca = self.folder / "ca.pem"
+        self.ca_key = self.folder / "ca-key.pem"
+        self.server = self.folder / "server.pem"
+        self.envoy_config = self.folder / "envoy.yaml"
+
+    @property
+    def secret_file(self) -> Path | None:
+        """None where the environment holds the secret, which wins."""
+        return None if os.environ.get(VARIABLE) else self.secret
+
+    def prepare(self) -> None:
+        """Makes what is missing, and keeps what is there."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.folder.chmod(0o700)
+        with locked(self.folder):
+            if self.secret_file:
+                _make(self.secret, lambda: secrets.token_hex(32) + "\n")
+            _make(self.tenants, lambda: tenants.EMPTY)
+
+    def authority(self) -> certs.Pair:
+        with locked(self.folder):
+            if not self.ca.exists():
+                fresh = certs.new_authority()
+                write_atomically(self.ca_key, fresh.key_pem)
+                write_atomically(self.ca, fresh.certificate_pem)
+        try:
+            return certs.Pair.load(self.ca.read_bytes(), self.ca_key.read_bytes())
+        except (OSError, TypeError, ValueError):
+            remedy = "Remove it to get a new one, or pass --cert and --key."
+            raise Problem(f"{self.ca} is damaged, or its key is not in {self.ca_key.name}. {remedy}") from None
+
+    def issue_server_certificate(self, hosts: Iterable[str]) -> Path:
+        """One file with the key too, so that gateways which share the folder never read a mixed pair."""
+        pair = certs.issue(self.authority(), ["localhost", "127.0.0.1", "::1", *hosts])
+        write_atomically(self.server, pair.certificate_pem + pair.key_pem)
+        return self.server
+
+    def demo_key(self, tenant: str) -> Path:
+        """A file with a working key of this tenant. The tenants file has hashes only, so the key is kept beside it."""
+        path = self.folder / f"{tenant}.key"
+        # A revoked key stays revoked: it is replaced, never added again.
+        if not path.exists() or key_hash(path.read_bytes().strip()) not in tenants.load(self.tenants).keys:
+            key = keys.generate()
+            keys.add(self.tenants, key, Key(tenant))
+            write_atomically(path, f"{key}\n".encode())
+        return path
+
+
+def _make(path: Path, text: Callable[[], str]) -> None:
+    if not path.exists():
+        write_atomically(path, text().encode())

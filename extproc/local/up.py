@@ -1,0 +1,107 @@
+"""`saltgate up`: checks, starts, reports and waits."""
+
+import shlex
+import signal
+import socket
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from extproc import tenants
+from extproc.address import Address
+from extproc.local import demo
+from extproc.local.gateway import Gateway, find_envoy
+from extproc.local.listener import EnvoyConfig
+from extproc.local.state import DEMO_TENANTS, State
+from extproc.local.upstream import Upstream
+from extproc.problem import Problem
+from extproc.sidecar.secret import load_engine_key, load_secret
+
+
+@dataclass(frozen=True)
+class Options:
+    address: Address
+    state: State
+    upstream: Upstream | None
+    pair: tuple[Path, Path] | None
+    settings: Mapping[str, str]
+    demo: bool
+
+
+class _Stop(BaseException):
+    def __init__(self, signum: int) -> None:
+        self.signum = signum
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _stop(signum: int, _frame: object) -> None:
+    for each in _STOP_SIGNALS:  # a second signal must not cut the clean-up short
+        signal.signal(each, signal.SIG_IGN)
+    raise _Stop(signum)
+
+
+def up(options: Options) -> None:
+    _check(options)
+    for signum in _STOP_SIGNALS:
+        signal.signal(signum, _stop)
+    with Gateway(options.state) as gateway:
+        try:
+            _start(gateway, options)
+            _watch(gateway, options)
+        except _Stop:
+            pass
+
+
+def _check(options: Options) -> None:
+    """What can go wrong is found here, and said in one line, before any process starts."""
+    find_envoy()
+    options.address.require_free("--port")
+    if options.upstream:
+        options.upstream.require_healthy()
+    options.state.prepare()
+    load_secret(options.state.secret_file)
+    load_engine_key()
+    tenants.load(options.state.tenants)
+
+
+def _start(gateway: Gateway, options: Options) -> None:
+    state = options.state
+    demo_keys = {tenant: state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
+    upstream = options.upstream or gateway.start_stand_in()
+    gateway.start_sidecar()
+    config = EnvoyConfig()
+    config.set_upstream(upstream)
+    config.set_settings(options.settings)
+    host = socket.getaddrinfo(options.address.host, None, _family(options.address))[0][4][0]  # Envoy binds no names
+    gateway.start_envoy(config, Address(str(host), options.address.port), options.pair)
+
+    engine = upstream.url if options.upstream else "the stand-in engine (no model: its replies are canned)"
+    _say(f"saltgate is serving {gateway.url} in front of {engine}")
+    if not options.pair:
+        _say(f"  CA certificate: {state.ca}")
+    _say(f"  New key:        saltgate keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
+    if any(":" in options.settings.get(name, "") for name in ("tenant", "user")):
+        _say("  This listener authenticates nobody, so its identity sources stay empty: see envoy/examples/.")
+    if demo_keys:
+        prefix = options.settings.get("path-prefix", "none").removeprefix("none").rstrip("/")
+        _say(demo.run(gateway.url + prefix, None if options.pair else state.ca, demo_keys))
+
+
+def _family(address: Address) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in address.host else socket.AF_INET
+
+
+def _watch(gateway: Gateway, options: Options) -> None:
+    children = [gateway.envoy, gateway.sidecar, *([] if options.upstream else [gateway.stand_in])]
+    while True:
+        for child in children:
+            if not child.running:
+                raise Problem(f"The {child.name} process ended with status {child.process.returncode}.")
+        time.sleep(0.1)
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

@@ -1,0 +1,48 @@
+"""The engine that `up` stands in front of."""
+
+import ssl
+from dataclasses import dataclass
+from pathlib import Path
+
+import certifi
+import httpx
+
+from extproc.problem import Problem
+
+
+@dataclass(frozen=True)
+class Upstream:
+    url: httpx.URL
+    ca: Path | None
+    """The authorities that an https upstream is verified against."""
+
+    @classmethod
+    def parse(cls, text: str, ca: Path | None = None) -> "Upstream":
+        try:
+            url = httpx.URL(text)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        # SDKs take a base URL that ends in /v1, so people paste that.
+        plain = url.raw_path in (b"/", b"/v1", b"/v1/") and not url.userinfo and (url.port or 0) < 65536
+        if url.scheme not in ("http", "https") or not url.host or not plain:
+            raise ValueError("must look like http://HOST:PORT or https://HOST:PORT, without a path or a password")
+        if url.scheme == "http":
+            if ca:
+                raise ValueError("must be https where --upstream-ca is given")
+            return cls(url, None)
+        return cls(url, (ca or Path(ssl.get_default_verify_paths().cafile or certifi.where())).absolute())
+
+    @property
+    def port(self) -> int:
+        return self.url.port or (443 if self.ca else 80)
+
+    def require_healthy(self) -> None:
+        health = self.url.join("/health")
+        try:
+            verify = ssl.create_default_context(cafile=self.ca) if self.ca else True
+            status = httpx.get(health, verify=verify, timeout=5, trust_env=False).status_code
+        except (httpx.TransportError, ssl.SSLError) as error:
+            remedy = "Name its CA with --upstream-ca." if "SSL" in repr(error) else "Start it, or correct --upstream."
+            raise Problem(f"The upstream does not answer at {health}: {error}. {remedy}") from None
+        if status != 200:
+            raise Problem(f"The upstream answers {health} with {status}, not 200. Is it a vLLM that has started?")
