@@ -1,0 +1,12 @@
+import os
+
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=300, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+for name in list(os.environ):
+    if name.startswith("SALTGATE_") or name in ("CACHE_SALT_SECRET", "VLLM_API_KEY"):
+        del os.environ[name]

@@ -1,0 +1,186 @@
+"""Each file in envoy/examples/ on a real Envoy. Only addresses and file names are changed."""
+
+import json
+import time
+
+import httpx
+import jwt
+import pytest
+from aiohttp import web
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from extproc.address import Address
+from extproc.local import certs
+from extproc.local.listener import EnvoyConfig
+from tests.common import ROOT, salt_of
+from tests.people import bearer
+from tests.servers import serving
+
+EXAMPLES = ROOT / "envoy/examples"
+FORGERIES = {"x-tenant": "globex", "x-user": "bob", "x-tenant-id": "globex"}
+
+
+def example(name, *replacements):
+    text = (EXAMPLES / f"{name}.yaml").read_text()
+    for old, new in replacements:
+        assert old in text
+        text = text.replace(old, str(new))
+    return EnvoyConfig(text)
+
+
+def test_every_example_has_a_test():
+    assert [path.stem for path in EXAMPLES.iterdir() if f"test_{path.stem.replace('-', '_')}" not in globals()] == []
+
+
+def test_jwt(own_envoy, tmp_path):
+    key, stranger = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    jwks = tmp_path / "jwks.json"
+    jwks.write_text(json.dumps({"keys": [jwt.algorithms.ECAlgorithm.to_jwk(key.public_key(), as_dict=True)]}))
+    site = own_envoy.open(example("jwt", ("/etc/saltgate/jwks.json", jwks)))
+
+    def token(signer=key, **claims):
+        claims |= {"iss": "https://idp.example.com", "aud": "llm", "exp": int(time.time()) + 600}
+        return "authorization", "Bearer " + jwt.encode(claims, signer, "ES256")
+
+    seen = site.passed(who=None, headers=[token(org="acme", sub="auth0|42"), *FORGERIES.items()])
+    assert seen.salt == salt_of("v1|prod|user|acme/auth0%7C42")
+    assert "authorization" not in seen.headers
+    assert site.passed(who=None, headers=[token(org="clinic", sub="n")]).salt == salt_of("v1|prod|user@1|clinic/n")
+    for headers, status in [
+        ([token(stranger, org="acme", sub="a")], 401),
+        (FORGERIES, 401),
+        (bearer("alice"), 401),
+        ([token(org="acme", sub="a"), token(org="globex", sub="a")], 401),
+        ([token(sub="a")], 401),
+        *(([token(org=bad, sub="a")], 401) for bad in ("", 42, ["acme", "globex"], {"id": "acme"}, None, True)),
+        ([token(org="acme"), *FORGERIES.items()], 403),
+        ([token(org="acme", sub="")], 403),
+        ([token(org="former", sub="a")], 403),
+    ]:
+        assert site.refused(who=None, headers=headers).status_code == status, headers
+
+
+def test_ext_authz(own_envoy):
+    replies = {
+        "alice": [("x-tenant", "acme"), ("x-user", "alice")],
+        "userless": [("x-tenant", "acme")],
+        "missing": [],
+        "empty": [("x-tenant", "")],
+        "repeated": [("x-tenant", "acme"), ("x-tenant", "globex")],
+    }
+
+    async def authorize(request):
+        name = request.headers.get("authorization")
+        return web.Response(headers=replies[name]) if name in replies else web.Response(status=401)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", authorize)
+    config = example("ext-authz")
+    config.point("authz", [Address("127.0.0.1", own_envoy.enter_context(serving(app)))])
+    site = own_envoy.open(config)
+
+    def sent_as(name):
+        return {"who": None, "headers": FORGERIES | {"authorization": name, "x-cache-scope": "user"}}
+
+    assert site.passed(**sent_as("alice")).salt == salt_of("v1|prod|user|acme/alice")
+    assert site.refused(**sent_as("userless")).status_code == 403
+    for name in ("stranger", "missing", "empty"):
+        assert site.refused(**sent_as(name)).status_code == 401, name
+    # Where the service itself repeats a header, Envoy keeps one value, and saltgate can't tell. The example says so.
+    assert site.passed(who=None, headers={"authorization": "repeated"}).salt == salt_of("v1|prod|tenant|globex")
+
+
+def test_client_certificates(own_envoy, tmp_path):
+    authority = certs.new_authority()
+    (tmp_path / "clients.pem").write_bytes(authority.certificate_pem)
+    config = example("client-certificates", ("/etc/saltgate/tls/clients-ca.crt", tmp_path / "clients.pem"))
+    site = own_envoy.open(config)
+
+    def client(*names, issuer=authority):
+        pair = certs.issue(issuer, names)
+        (tmp_path / "client.pem").write_bytes(pair.certificate_pem + pair.key_pem)
+        context = site.tls()
+        context.load_cert_chain(tmp_path / "client.pem")
+        return site.new_client(verify=context)
+
+    acme = "spiffe://example.com/acme"
+    assert site.passed(client=client(acme), headers=FORGERIES).salt == salt_of(f"v1|prod|tenant|{acme}")
+    assert site.refused(client=client("no-uri.example.com")).status_code == 401
+    for refused in (site.client, client(acme, issuer=certs.new_authority())):
+        with pytest.raises(httpx.TransportError):
+            site.post(client=refused)
+    assert site.engine.take() == []
+
+
+def test_api_key_auth(own_envoy):
+    site = own_envoy.open(example("api-key-auth"))
+    acme, globex = (("authorization", f"Bearer replace-this-{name}-key") for name in ("acme", "globex"))
+    assert site.passed(who=None, headers=[acme, *FORGERIES.items()]).salt == salt_of("v1|prod|tenant|acme")
+    assert site.passed(who=None, headers={"x-api-key": globex[1][7:]}).salt == salt_of("v1|prod|tenant|globex")
+    for headers in ({}, FORGERIES, bearer("acme"), [acme, globex], {"x-api-key": ""}):
+        assert site.refused(who=None, headers=headers).status_code == 401
+
+
+@pytest.mark.parametrize("stripped", [True, False])
+def test_only_the_strip_stops_a_forged_header_where_a_route_turns_api_key_auth_off(own_envoy, stripped):
+    config = example("api-key-auth")
+    off = {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "disabled": True}
+    config.routes[0]["typed_per_filter_config"] = {"envoy.filters.http.api_key_auth": off}
+    if not stripped:
+        del config.manager["early_header_mutation_extensions"]
+    site = own_envoy.open(config)
+    assert site.post(who=None, headers=FORGERIES).status_code == (401 if stripped else 200)
+    site.engine.take()
+    for headers in ({"x-tenant": ""}, [("x-tenant", "acme"), ("x-tenant", "globex")]):
+        assert site.refused(who=None, headers=headers).status_code == 401
+
+
+def test_public_and_private(own_envoy):
+    site = own_envoy.open(example("public-and-private"))
+    assert site.passed(who="alice").salt == salt_of("v1|prod|user|acme/alice")
+    seen = site.passed("/public/v1/completions", {"cache_salt": "mine"}, "alice")
+    assert (seen.path, seen.json) == ("/v1/completions", {})
+    assert site.passed("/public/v1/completions", who="nurse").salt == salt_of("v1|prod|user@1|clinic/nurse")
+    assert site.refused("/public/v1/completions", who=None).status_code == 401
+    assert site.refused("/public/metrics").status_code == 404
+
+
+def test_shared_listener(own_envoy):
+    website = own_envoy.start_recorder()
+    config = example("shared-listener")
+    config.point("website", [website.address])
+    site = own_envoy.open(config)
+    seen = site.passed("/llm/v1/completions")
+    assert (seen.path, seen.salt) == ("/v1/completions", salt_of("v1|prod|tenant|acme"))
+    assert site.refused("/llm/v1/completions", who=None).status_code == 401
+
+    assert site.post("/shop", b"not json").status_code == 200
+    seen = website.one()
+    assert (seen.body, seen.headers["authorization"]) == (b"not json", bearer("acme")["authorization"])
+    assert site.engine.take() == []
+
+
+def test_two_models(own_envoy):
+    large = own_envoy.start_recorder()
+    config = example("two-models")
+    config.point("vllm-large", [large.address])
+    site = own_envoy.open(config)
+    assert site.passed(body={"model": "small"}, who="alice").salt == salt_of("v1|prod|tenant|acme")
+    assert site.post(body={"model": "large"}, who="alice").status_code == 200
+    assert large.one().salt == salt_of("v1|prod|user|acme/alice")
+    assert site.refused(body={"model": "large"}, who=None).status_code == 401
+    assert large.take() == []
+
+
+def test_browser(own_envoy):
+    site = own_envoy.open(example("browser"))
+    origin = {"origin": "https://app.example.com"}
+    asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-cache-scope"}
+    preflight = site.client.options("/v1/completions", headers=origin | asking)
+    assert (preflight.status_code, preflight.headers["access-control-allow-origin"]) == (200, origin["origin"])
+    assert "authorization" in preflight.headers["access-control-allow-headers"]
+    assert site.refused(who=None, headers=origin).headers["access-control-allow-origin"] == origin["origin"]
+
+    response = site.post(who="alice", headers=origin)
+    assert "x-cache-scope" in response.headers["access-control-expose-headers"]
+    assert site.engine.one().salt == salt_of("v1|prod|user|acme/alice")

@@ -1,0 +1,61 @@
+"""Changes to the tenants file while requests flow."""
+
+from hashlib import sha256
+
+from extproc import keys
+from extproc.files import write_atomically
+from extproc.isolation.identity import Key
+from tests.common import eventually, salt_of
+from tests.people import HASHES, TENANTS
+
+NEW = {"authorization": "Bearer new-key"}
+
+
+def test_a_new_key_and_a_revocation_take_effect_without_a_restart(own):
+    own.open()
+    keys.add(own.state.tenants, "new-key", Key("newcomer"))
+    eventually(lambda: own.post(who=None, headers=NEW).is_success)
+    assert own.engine.one().salt == salt_of("v1|prod|tenant|newcomer")
+    keys.revoke(own.state.tenants, HASHES["acme"][:12])
+    eventually(lambda: own.post().status_code == 401)
+
+
+def test_a_folder_swapped_by_symlink_as_kubernetes_does_it(own):
+    folder = own.state.folder
+    for version, epoch in (("..1", 1), ("..2", 2)):
+        (folder / version).mkdir()
+        (folder / version / "tenants.yaml").write_text(TENANTS.replace("epoch: 1", f"epoch: {epoch}"))
+    (folder / "..data").symlink_to("..1")
+    own.state.tenants.unlink()
+    own.state.tenants.symlink_to("..data/tenants.yaml")
+    own.open()
+    assert own.passed(who="nurse").salt == salt_of("v1|prod|user@1|clinic/nurse")
+
+    (folder / "..data_tmp").symlink_to("..2")
+    (folder / "..data_tmp").rename(folder / "..data")
+    eventually(lambda: own.passed(who="nurse").salt == salt_of("v1|prod|user@2|clinic/nurse"))
+
+
+def test_a_broken_or_missing_file_keeps_the_last_good_one(own):
+    own.open()
+    own.state.tenants.write_text(TENANTS.replace("scope: user", "scop: user"))
+    eventually(lambda: "unknown field 'scop'" in own.log("sidecar"))
+    assert own.passed(who="nurse").salt == salt_of("v1|prod|user@1|clinic/nurse")
+    own.state.tenants.unlink()
+    eventually(lambda: "No such file" in own.log("sidecar"))
+    assert own.refused(who="former").status_code == 403
+    own.state.tenants.write_text(TENANTS.replace("disabled: true", "disabled: false"))
+    eventually(lambda: own.post(who="former").is_success)
+
+
+def test_a_reload_of_100_000_keys_fails_no_request(own):
+    own.open()
+    hashes = [f"{number:064x}" for number in range(99_999)] + [sha256(b"new-key").hexdigest()]
+    many = "  many:\n    keys:\n" + "".join(f'      - {{sha256: "{each}"}}\n' for each in hashes)
+    write_atomically(own.state.tenants, (TENANTS + many).encode())
+
+    def new_key_works():
+        assert own.passed().salt == salt_of("v1|prod|tenant|acme")
+        return own.post(who=None, headers=NEW).is_success
+
+    eventually(new_key_works, seconds=90)

@@ -1,0 +1,170 @@
+"""`saltgate up`, as a user runs it."""
+
+import os
+import re
+import shutil
+import signal
+import socket
+import ssl
+import stat
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from extproc.local import certs
+from extproc.local.child import Child, free_port
+from tests.common import ROOT, SALTGATE, SECRET, eventually, salt_of, saltgate
+from tests.people import KEYS
+from tests.servers import Recorder, serving
+
+
+@contextmanager
+def running(state, *flags, command=SALTGATE, env=None, ready="is serving"):
+    port = free_port()
+    log = state.parent / f"up-{port}.log"
+    up = Child("up", [*command, "up", "--state", state, "--port", port, *flags], os.environ | (env or {}), log)
+    try:
+        up.wait_until(lambda: ready in log.read_text())
+        up.url = f"https://localhost:{port}"
+        yield up
+    finally:
+        up.stop(seconds=20)
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "a state folder"
+
+
+@pytest.fixture
+def engine():
+    recorder = Recorder()
+    with serving(recorder.app) as port:
+        recorder.url = f"http://127.0.0.1:{port}"
+        yield recorder
+
+
+def add_key(state):
+    return saltgate("keys", "add", "acme", "--tenants", state / "tenants.yaml").stdout.strip()
+
+
+def post(up, ca, key, path="/v1/completions"):
+    verify = ssl.create_default_context(cafile=ca)
+    verify.verify_flags |= ssl.VERIFY_X509_STRICT
+    headers = {"authorization": f"Bearer {key}"}
+    return httpx.post(up.url + path, json={"prompt": "x"}, headers=headers, verify=verify, trust_env=False)
+
+
+def test_the_demo_shows_miss_hit_miss_and_its_curl_line_works(state):
+    with running(state, "--demo", ready="curl ") as up:
+        output = up.log.read_text()
+        rows = re.findall(r"^ +(tenant-.) +(\d+) of \d+ +\d+ ms", output, re.MULTILINE)
+        assert [(who, int(cached) > 0) for who, cached in rows] == [
+            ("tenant-a", False),
+            ("tenant-a", True),
+            ("tenant-b", False),
+        ]
+        curl = subprocess.run(re.search("curl .*", output)[0], shell=True, capture_output=True, text=True)
+        assert "This is the stand-in engine" in curl.stdout
+    assert (state / "tenant-a.key").read_text().strip() not in output
+    assert stat.S_IMODE(state.stat().st_mode) == 0o700
+    assert {stat.S_IMODE(file.stat().st_mode) for file in state.iterdir()} == {0o600}
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
+def test_no_process_is_left_behind(state, signum):
+    with running(state) as up:
+        children = psutil.Process(up.process.pid).children(recursive=True)
+        assert len(children) >= 3
+        up.stop(signum, seconds=30)
+        assert up.process.returncode == (-9 if signum == signal.SIGKILL else 0)
+
+    def alive(child):
+        try:
+            return child.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    eventually(lambda: not any(map(alive, children)))
+
+
+def test_two_gateways_on_one_state_folder_give_the_same_salt(state, engine):
+    key = add_key(state)
+    with running(state, "--upstream", engine.url) as one, running(state, "--upstream", f"{engine.url}/v1") as two:
+        assert [post(up, state / "ca.pem", key).status_code for up in (one, two)] == [200, 200]
+    first, second = engine.take()
+    assert first.salt == second.salt
+    assert len(first.salt) == 43
+
+
+def test_a_state_folder_of_format_1_opens_unchanged(state, engine):
+    shutil.copytree(ROOT / "tests/cases/state-v1", state)
+    before = {file.name: file.read_bytes() for file in state.iterdir()}
+    with running(state, "--upstream", engine.url) as up:
+        assert post(up, state / "ca.pem", KEYS["nurse"]).status_code == 200
+    assert engine.one().salt == salt_of("v1|prod|user@1|clinic/nurse")
+    assert {name: (state / name).read_bytes() for name in before} == before
+
+
+def test_flags_reach_the_listener_and_the_environments_secret_wins(state, engine):
+    key = add_key(state)
+    (state / "secret").write_text("ff" * 32)
+    env = {"CACHE_SALT_SECRET": SECRET, "SALTGATE_DEPLOYMENT": "staging"}
+    with running(state, "--upstream", engine.url, "--path-prefix", "/llm", env=env) as up:
+        assert post(up, state / "ca.pem", key).status_code == 404
+        assert post(up, state / "ca.pem", key, "/llm/v1/completions").status_code == 200
+    seen = engine.one()
+    assert (seen.path, seen.salt) == ("/v1/completions", salt_of("v1|staging|tenant|acme"))
+    assert "staging" in (state / "envoy.yaml").read_text()
+
+
+def assert_one_line(result, text):
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+    assert text in result.stderr
+
+
+def test_a_busy_port_is_one_line(state):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_one_line(saltgate("up", "--state", state, "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_a_dead_upstream_is_one_line(state):
+    result = saltgate("up", "--state", state, "--port", free_port(), "--upstream", f"http://127.0.0.1:{free_port()}")
+    assert_one_line(result, "does not answer")
+
+
+def test_own_certificates_on_both_sides(state, tmp_path):
+    authority = certs.new_authority()
+    pair = certs.issue(authority, ["localhost"])
+    ca, both = tmp_path / "ca.pem", tmp_path / "both.pem"
+    ca.write_bytes(authority.certificate_pem)
+    both.write_bytes(pair.certificate_pem + pair.key_pem)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(both)
+    key = add_key(state)
+    with serving(Recorder().app, context) as port:
+        upstream = ("--upstream", f"https://localhost:{port}")
+        assert_one_line(saltgate("up", "--state", state, "--port", free_port(), *upstream), "--upstream-ca")
+        with running(state, *upstream, "--upstream-ca", ca, "--cert", both, "--key", both) as up:
+            assert post(up, ca, key).status_code == 200
+    assert "match_typed_subject_alt_names" in (state / "envoy.yaml").read_text()
+
+
+def test_a_built_wheel_runs_up_outside_the_checkout(state, tmp_path):
+    uv = Path(sys.executable).with_name("uv")
+    subprocess.run([uv, "build", "--quiet", "--out-dir", tmp_path, ROOT], check=True)  # by way of the sdist
+    (wheel,) = tmp_path.glob("*.whl")
+    target = tmp_path / "installed"
+    subprocess.run(
+        [uv, "pip", "install", "-q", "-p", sys.executable, "--no-deps", "--target", target, wheel], check=True
+    )
+    env = {"PYTHONPATH": str(target)}
+    where = [sys.executable, "-P", "-c", "import extproc; print(extproc.__file__)"]
+    assert subprocess.check_output(where, env=os.environ | env, text=True).startswith(str(target))
+    with running(state, "--demo", command=[target / "bin/saltgate"], env=env, ready="curl ") as up:
+        assert "tenant-b" in up.log.read_text()

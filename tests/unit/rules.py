@@ -1,0 +1,30 @@
+"""Runs the rules without gRPC."""
+
+import json
+from pathlib import Path
+
+from extproc import tenants
+from extproc.isolation import body, endpoints
+from extproc.isolation.admission import admit
+from extproc.isolation.request import Request
+from extproc.isolation.salt import Secret
+from extproc.isolation.settings import Settings
+from tests import common, people
+
+SECRET = Secret.from_hex(common.SECRET)
+TENANTS = tenants.parse(people.TENANTS, Path("tenants.yaml"))[0]
+
+
+def admission(path="/v1/chat/completions", who="acme", headers=None, known=TENANTS, **settings):
+    """A header's value is text, bytes, or a list of them."""
+    given = {":method": "POST", ":path": path, "content-type": "application/json"}
+    given |= (people.bearer(who) if who else {}) | (headers or {})
+    lists = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+    raw = {name: [each if isinstance(each, bytes) else each.encode() for each in lists[name]] for name in lists}
+    request = Request(raw, has_body=True)
+    parsed = Settings().override((f"saltgate-{name.replace('_', '-')}", text) for name, text in settings.items())
+    return admit(request, endpoints.find(request, parsed.path_prefix, parsed.open), parsed, known)
+
+
+def rewritten(document, **how):
+    return json.loads(body.rewrite(json.dumps(document).encode(), admission(**how), SECRET).body)

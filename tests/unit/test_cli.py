@@ -1,0 +1,51 @@
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tests.common import SECRET, saltgate
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["serve", "--scope", "everyone"],
+        ["serve", "--listen", "nowhere"],
+        ["up", "--upstream", "localhost:8000"],
+        ["up", "--cert", __file__],
+        ["keys", "add", "acme", "--user", "a", "--user-header", "b"],
+        ["keys", "add", " acme"],
+    ],
+    ids=lambda words: " ".join(words[:2]),
+)
+def test_a_usage_error_exits_2(words, tmp_path):
+    assert saltgate(*words, cwd=tmp_path).returncode == 2
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_serve_does_not_start_without_a_secret():
+    result = saltgate("serve")
+    assert (result.returncode, "CACHE_SALT_SECRET" in result.stderr) == (1, True)
+
+
+def test_serve_does_not_start_on_a_broken_tenants_file(tmp_path):
+    path = tmp_path / "tenants.yaml"
+    path.write_text("version: 1\ntenants:\n  007: {scope: user}\n")
+    result = saltgate("serve", "--listen", f"unix:{tmp_path}/s", "--tenants", path, env={"CACHE_SALT_SECRET": SECRET})
+    assert result.returncode == 1
+    assert (
+        result.stderr == f'Error: {path}, line 3: YAML does not read the tenant 007 as text. Put it in quotes: "007".\n'
+    )
+
+
+def test_serve_does_not_take_over_a_live_socket(tmp_path):
+    with socket.create_server(str(tmp_path / "s"), family=socket.AF_UNIX):
+        result = saltgate("serve", "--listen", f"unix:{tmp_path}/s", env={"CACHE_SALT_SECRET": SECRET})
+    assert (result.returncode, "already in use" in result.stderr) == (1, True)
+
+
+def test_a_missing_extra_is_named():
+    program = "import sys; sys.modules['httpx'] = None; from extproc.cli import main; main(['up'])"
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (result.returncode, "saltgate[up]" in result.stderr) == (1, True)

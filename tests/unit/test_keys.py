@@ -1,0 +1,115 @@
+import re
+import subprocess
+from hashlib import sha256
+
+import pytest
+
+from extproc import keys, tenants
+from extproc.isolation.identity import Key
+from extproc.problem import Problem
+from tests.common import SALTGATE, saltgate
+
+A, B = "a" * 64, "b" * 64
+LAYOUTS = {
+    "empty": "version: 1\ntenants:  # 1\n# 2\n",
+    "empty flow": "tenants: {}  # 1\nversion: 1",
+    "block": f"""# 1 é🙂
+version: 1
+tenants:
+  # 2
+  acme:  # 3
+    keys:
+    # 4
+    - sha256: {A}  # 5
+      # 6
+      user: "a # b"
+    # 7
+    - {{sha256: "{B}"}}  # 8
+    # 9
+    scope: user  # 10
+  # 11
+  other: {{disabled: true}}  # 12
+""",
+    "key, then tenant": f"version: 1\ntenants:\n  acme:\n    keys:\n      - sha256: {A}\n  # 1\n  z: {{}}",
+    "flow tenant": "version: 1\ntenants:\n  acme: {scope: user}  # 1\n",
+    "null tenant": "version: 1\ntenants:\n  acme:  # 1\n  z:\n",
+    "empty keys": "version: 1\ntenants:\n  acme:\n    keys: []  # 1\n    epoch: 2\n",
+    "flow keys": f"version: 1\ntenants:\n  acme:\n    keys: [{{sha256: {A}}}, {{sha256: {B}}}]  # 1\n",
+    "JSON": '{"version": 1, "tenants": {"acme": {"keys": []}}}',
+}
+
+
+def digest(key):
+    return sha256(key.encode()).hexdigest()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tenants.yaml"
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_edits_keep_comments_policies_and_line_ends(path, layout, newline):
+    path.write_text("\ufeff" + LAYOUTS[layout], newline=newline)
+    before = tenants.load(path)
+    added = {"one": Key("acme", "007"), "two": Key("no", user_header="x-user"), "three": Key('Müller: "#{x}"')}
+
+    for secret, key in added.items():
+        keys.add(path, secret, key)
+    assert tenants.load(path).keys == before.keys | {digest(secret): key for secret, key in added.items()}
+    for each in tenants.load(path).keys:
+        keys.revoke(path, each[:12])
+
+    after = tenants.load(path)
+    assert after.keys == {}
+    assert before.policies.items() <= after.policies.items()
+    text = path.read_bytes().decode()
+    assert re.findall(r"# \w+", text) == re.findall(r"# \d+", LAYOUTS[layout])
+    assert "\n" not in text.replace(newline, "")
+
+
+def test_an_edit_that_would_reach_another_tenant_through_an_alias_is_refused(path):
+    text = "version: 1\ntenants:\n  a: &strict {scope: user}\n  b: *strict\n"
+    path.write_text(text)
+    with pytest.raises(Problem, match="by hand"):
+        keys.add(path, "key", Key("b"))
+    assert path.read_text() == text
+
+
+def test_a_link_stays_a_link_and_the_mode_is_kept(path, tmp_path):
+    target = tmp_path / "target"
+    target.write_text(tenants.EMPTY)
+    target.chmod(0o640)
+    path.symlink_to(target)
+    keys.add(path, "key", Key("acme"))
+    assert (path.is_symlink(), target.stat().st_mode & 0o777) == (True, 0o640)
+    assert list(tenants.load(target).keys) == [digest("key")]
+
+
+def test_writers_at_once_lose_nothing(path):
+    command = [*SALTGATE, "keys", "add", "acme", "--tenants", path]
+    path.write_text("version: 1\ntenants:\n" + "".join(f"  t{n}: {{}}\n" for n in range(3000)))  # so that they overlap
+    writers = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(6)]
+    made = {digest(writer.communicate()[0].strip()) for writer in writers}
+    assert len(made) == 6
+    assert set(tenants.load(path).keys) == made
+
+
+def test_add_list_and_revoke_from_the_command_line(path):
+    key = saltgate("keys", "add", "acme", "--user", "alice", "--tenants", path).stdout
+    assert re.fullmatch(r"sg-[\w-]{43}\n", key)
+    assert key.strip() not in path.read_text()
+    added = saltgate("keys", "add", "globex", "--stdin", "--tenants", path, input="\ufeffold-key\r\n")
+    assert (added.returncode, added.stdout) == (0, "")
+    assert saltgate("keys", "add", "acme", "--stdin", "--tenants", path, input="old-key").returncode == 1
+
+    assert saltgate("keys", "revoke", digest("old-key")[:12], "--tenants", path).returncode == 0
+    assert saltgate("keys", "revoke", digest("old-key")[:12], "--tenants", path).returncode == 1
+    assert saltgate("keys", "list", "--tenants", path).stdout == f"{digest(key.strip())[:12]}\tacme\talice\n"
+
+
+@pytest.mark.parametrize("key", ["", "two words", "two\nlines", "x" * 1025])
+def test_a_key_that_no_header_could_carry_is_refused(path, key):
+    with pytest.raises(Problem, match="one line"):
+        keys.add(path, key, Key("acme"))

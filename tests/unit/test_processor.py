@@ -1,0 +1,129 @@
+"""The processor under grpcio-testing, which drives synchronous servicers only."""
+
+import asyncio
+import json
+
+import grpc
+import grpc_testing
+import pytest
+
+from extproc.isolation import body
+from extproc.isolation.settings import Settings
+from extproc.sidecar.processor import Processor
+from extproc.sidecar.wire import ext_proc_pb2 as wire
+from tests.common import salt_of
+from tests.people import HASHES, bearer
+from tests.unit.rules import SECRET, TENANTS
+
+SERVICE = wire.DESCRIPTOR.services_by_name["ExternalProcessor"]
+
+
+class SynchronousServicer:
+    def Process(self, requests, context):
+        replies = []
+
+        class Stream:
+            invocation_metadata = context.invocation_metadata
+
+            async def read(self):
+                request = next(requests, None)
+                return grpc.aio.EOF if request is None else request.SerializeToString()
+
+            async def write(self, reply):
+                replies.append(wire.ProcessingResponse.FromString(reply))
+
+        asyncio.run(Processor(SECRET, Settings(), TENANTS).process(Stream()))
+        yield from replies
+
+
+def call(*requests, replies, metadata=(), close=False):
+    """Returns the replies, and checks that the processor ends the call by itself."""
+    server = grpc_testing.server_from_dictionary({SERVICE: SynchronousServicer()}, grpc_testing.strict_real_time())
+    rpc = server.invoke_stream_stream(SERVICE.methods_by_name["Process"], metadata, 30)
+    for request in requests:
+        rpc.send_request(request)
+    if close:
+        rpc.requests_closed()
+    taken = [rpc.take_response() for _ in range(replies)]
+    assert rpc.termination()[1] is grpc.StatusCode.OK
+    return taken
+
+
+def headers(mode="BUFFERED", end_of_stream=False, observability_mode=False, **changes):
+    values = {":method": "POST", ":path": "/v1/completions", "content-type": "application/json", **bearer("acme")}
+    pairs = [{"key": name, "raw_value": text.encode()} for name, text in (values | changes).items()]
+    return wire.ProcessingRequest(
+        request_headers={"headers": {"headers": pairs}, "end_of_stream": end_of_stream},
+        protocol_config=mode and {"request_body_mode": mode},
+        observability_mode=observability_mode,
+    )
+
+
+BODY = wire.ProcessingRequest(request_body={"body": b'{"prompt": "x", "cache_salt": "mine"}'})
+
+
+def marker(reply):
+    return dict(reply.dynamic_metadata["saltgate"].items()) if "saltgate" in reply.dynamic_metadata else None
+
+
+def status(reply):
+    assert marker(reply) == {"refused": True}
+    return reply.immediate_response.status.code
+
+
+def test_the_marker_comes_with_the_new_body_and_no_sooner():
+    first, second = call(headers(), BODY, replies=2)
+    assert marker(first) is None
+    assert first.request_headers.response.header_mutation.remove_headers == ["authorization"]
+
+    response = second.request_body.response
+    assert json.loads(response.body_mutation.body) == {"prompt": "x", "cache_salt": salt_of("v1|prod|tenant|acme")}
+    (length,) = response.header_mutation.set_headers
+    assert (length.header.key, int(length.header.raw_value)) == ("content-length", len(response.body_mutation.body))
+    assert marker(second) == {"admitted": True, "tenant": "acme", "scope": "tenant", "key": HASHES["acme"][:12]}
+
+
+def test_an_opened_get_has_the_marker_in_its_only_reply():
+    request = headers(end_of_stream=True, **{":method": "GET", ":path": "/v1/models"})
+    (reply,) = call(request, replies=1, metadata=[("saltgate-open", "models")])
+    assert reply.HasField("request_headers")
+    assert marker(reply) == {"admitted": True, "tenant": "acme", "key": HASHES["acme"][:12]}
+
+
+@pytest.mark.parametrize(
+    ("request_", "expected"),
+    [
+        (headers(authorization="Bearer no"), 401),
+        (headers(end_of_stream=True), 400),
+        (headers(upgrade="websocket"), 404),
+        (headers(**{"content-length": str(2**25 + 1)}), 413),
+        (headers(**{"content-type": "application/json;a,text/plain"}), 415),
+        *((headers(mode=mode), 500) for mode in (None, "NONE", "STREAMED", "BUFFERED_PARTIAL", 4)),
+        (headers(observability_mode=True), 500),
+        (wire.ProcessingRequest(request_body={"body": b"{}"}, protocol_config={"request_body_mode": "BUFFERED"}), 500),
+    ],
+)
+def test_what_the_first_message_settles_is_refused_at_once(request_, expected):
+    assert status(*call(request_, replies=1)) == expected
+
+
+def test_a_bad_setting_is_a_500_and_the_log_names_it(capsys):
+    assert status(*call(headers(), replies=1, metadata=[("saltgate-scoop", "user")])) == 500
+    assert "saltgate-scoop" in json.loads(capsys.readouterr().err)["message"]
+
+
+def test_anything_but_a_body_after_the_headers_is_refused():
+    assert status(call(headers(), headers(), replies=2)[1]) == 400
+    assert status(call(headers(), replies=2, close=True)[1]) == 400
+
+
+def test_a_fault_is_a_500_that_quotes_nothing(monkeypatch, capsys):
+    def broken(content, *_):
+        raise KeyError(content)
+
+    monkeypatch.setattr(body, "rewrite", broken)
+    reply = call(headers(), BODY, replies=2)[1]
+    log = capsys.readouterr().err
+    assert status(reply) == 500
+    assert "KeyError" in log
+    assert "mine" not in log + str(reply)
