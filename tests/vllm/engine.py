@@ -14,7 +14,8 @@ from tests.common import ROOT
 
 VENV = ROOT / ".venv-vllm"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FLAGS = ["--dtype", "bfloat16", "--max-model-len", "8192", "--enforce-eager"]
+# On a CPU without bfloat16 instructions, that type is several times slower than float32.
+FLAGS = ["--dtype", "float32", "--max-model-len", "8192", "--enforce-eager"]
 FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
 
 
