@@ -22,7 +22,7 @@ class EnvoyConfig:
     def __init__(self, text: str | None = None) -> None:
         text = text or resources.files(__package__).joinpath("envoy.yaml").read_text()
         # Through JSON, so that parts which share a YAML anchor become separate and can be changed alone.
-        self.bootstrap: Json = json.loads(json.dumps(yaml.safe_load(text)))
+        self.bootstrap: Json = json.loads(json.dumps(yaml.load(text, yaml.CSafeLoader)))
 
     @property
     def listener(self) -> Json:
@@ -102,7 +102,10 @@ class EnvoyConfig:
 
     def dump(self) -> bytes:
         note = "# Written by `saltgate up` at each start. The commented original is envoy/envoy.yaml.\n"
-        return (note + yaml.safe_dump(json.loads(json.dumps(self.bootstrap)), sort_keys=False, width=200)).encode()
+        return (
+            note
+            + yaml.dump(json.loads(json.dumps(self.bootstrap)), Dumper=yaml.CSafeDumper, sort_keys=False, width=200)
+        ).encode()
 
 
 def _stripping(header: str) -> Json:

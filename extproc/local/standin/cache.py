@@ -5,7 +5,11 @@ import json
 import re
 from collections import OrderedDict
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
+from pathlib import Path
+
+from extproc.problem import Problem
 
 BLOCK_TOKENS = 16
 
@@ -43,3 +47,27 @@ class MemoryTier:
             self._blocks.move_to_end(block)
         while len(self._blocks) > self._capacity:
             self._blocks.popitem(last=False)
+
+
+@dataclass(frozen=True)
+class ExternalTier:
+    """An empty file for each block, so it outlives a restart. Its switches are those of the ADP connector."""
+
+    folder: Path
+    require_cache_salt: bool = False
+    key_namespace: str = ""
+
+    def __post_init__(self) -> None:
+        if len(self.key_namespace.encode()) > 64:
+            raise Problem("A key namespace has at most 64 bytes.")
+        self.folder.mkdir(parents=True, exist_ok=True)
+
+    def __contains__(self, block: object) -> bool:
+        return self._file(block).exists()
+
+    def store(self, hashes: Sequence[str]) -> None:
+        for block in hashes:
+            self._file(block).touch()
+
+    def _file(self, block: object) -> Path:
+        return self.folder / hashlib.sha256(f"{self.key_namespace}|{block}".encode()).hexdigest()

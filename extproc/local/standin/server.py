@@ -65,7 +65,9 @@ def _read(path: str, content: bytes) -> tuple[Json, Job]:
     wanted = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens") or 15
     if not isinstance(wanted, int) or wanted < 0 or len(tokens) + wanted > MAX_TOKENS:
         raise Refusal(400, "too_long", f"The stand-in engine takes {MAX_TOKENS} tokens, prompt and reply together.")
-    return body, Job(path, tokens, body.get("cache_salt"), wanted, bool(body.get("stream")))
+    transfer = body.get("kv_transfer_params")
+    xkv_store = not isinstance(transfer, dict) or transfer.get("xkv_store") is not False
+    return body, Job(path, tokens, body.get("cache_salt"), wanted, bool(body.get("stream")), xkv_store)
 
 
 async def _stream(engine: Engine, job: Job, reply: Reply, response: web.StreamResponse) -> None:
