@@ -7,7 +7,7 @@ run: .venv/has-up  ## the gateway on port 8443 with a short demo; UPSTREAM=http:
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
 
 test: lint  ## unit tests, and tests on a real Envoy
-	$(BIN)/pytest -q -n 3 --dist loadfile
+	$(BIN)/pytest -q -n 4 --dist worksteal
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -17,13 +17,6 @@ def site(shared_site):
 
 
 @pytest.fixture
-def own(tmp_path):
-    """A site of this test's own, with nothing started."""
-    with Site(tmp_path) as site:
-        yield site
-
-
-@pytest.fixture
 def own_envoy(own, shared_site):
     """The same, on the shared sidecar, which saves the time to start one."""
     own.sidecar_addresses = shared_site.sidecar_addresses

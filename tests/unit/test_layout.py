@@ -12,6 +12,7 @@ from tests.common import ROOT
     [
         ("isolation", r"extproc(?!\.isolation)|grpc|google|os\b|pathlib|socket|asyncio"),
         ("sidecar", r"extproc\.(local|audit|cli)|envoy_data_plane"),
+        ("audit", r"extproc\.(sidecar|local)"),
     ],
 )
 def test_a_package_keeps_to_its_imports(folder, forbidden):

@@ -3,7 +3,6 @@ from contextlib import nullcontext
 
 import pytest
 
-from tests.site import Site
 from tests.vllm.engine import real_vllm
 
 
@@ -15,6 +14,5 @@ def vllm_url(tmp_path_factory):
 
 
 @pytest.fixture
-def site(vllm_url, tmp_path):
-    with Site(tmp_path) as site:
-        yield site.open(upstream=vllm_url)
+def site(vllm_url, own):
+    return own.open(upstream=vllm_url)

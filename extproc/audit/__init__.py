@@ -1,0 +1,1 @@
+"""`verify` and `check`. They look from outside, and import nothing of the sidecar."""

@@ -1,0 +1,98 @@
+"""The ways around the salt. Each request here is harmless even where it gets through."""
+
+import re
+import socket
+from collections.abc import Sequence
+
+from extproc.address import Address
+from extproc.audit.verify.apis import Api, Mode
+from extproc.audit.verify.prompts import nonce
+from extproc.audit.verify.results import Check, Verdict
+from extproc.audit.verify.target import NOBODY, Caller, Failure, Target
+
+# A POST has no prompt, so an open endpoint rejects it. The response id is made up.
+CLOSED = (
+    ("GET", "/metrics"),
+    ("GET", "/load"),
+    ("GET", "/v1/responses/{id}"),
+    ("POST", "/v1/chat/completions/render"),
+    ("POST", "/v1/completions/render"),
+    ("POST", "/inference/v1/generate"),
+    ("POST", "/invocations"),
+    ("POST", "/v2/embed"),
+    ("POST", "/cohere/v2/chat"),
+    ("POST", "/v1/audio/transcriptions"),
+)
+_QUOTED_SALT = re.compile(r"""cache_salt\\*["']?\s*[:=]\s*\\*["']""")
+
+
+def requests(apis: int) -> int:
+    return 3 * apis + 2 + len(CLOSED)
+
+
+def keyless(target: Target, apis: Sequence[Api], by_certificate: bool) -> Check:
+    name = "a request without a key is refused"
+    for api in apis:
+        try:
+            body = api.body(target.model or "", "Hello", Mode.WHOLE)
+            status = target.request(NOBODY, "POST", api.path, body).status_code
+        except Failure:
+            if by_certificate:  # the refusal is in the TLS handshake
+                continue
+            raise
+        if 200 <= status < 300:
+            return Check(name, Verdict.LEAK, f"{api.path} served it")
+        if status >= 500 or status == 429:
+            return Check(name, Verdict.INCONCLUSIVE, f"{api.path} gave status {status}")
+    return Check(name, Verdict.ISOLATED, "refused on each endpoint")
+
+
+def quoted_salt(target: Target, caller: Caller, apis: Sequence[Api]) -> Check:
+    name = "no error quotes a cache_salt"
+    for api in apis:
+        # We send no salt, so any that comes back is the front end's.
+        for body in ({"model": target.model}, api.body(target.model or "", 7, Mode.WHOLE)):
+            if _QUOTED_SALT.search(target.request(caller, "POST", api.path, body).text):
+                return Check(name, Verdict.LEAK, f"an error from {api.path} does")
+    return Check(name, Verdict.ISOLATED, f"none in the replies to {2 * len(apis)} invalid requests")
+
+
+def closed_endpoints(target: Target, caller: Caller) -> Check:
+    mark = nonce()
+
+    def call(method: str, path: str) -> tuple[int, bool]:
+        body = {"model": target.model} if method == "POST" else None
+        response = target.request(caller, method, path.format(id=f"resp_{mark}"), body)
+        return response.status_code, mark in response.text
+
+    # Front ends refuse in different ways, so a path that can't exist shows what closed looks like here.
+    nowhere = {method: call(method, "/v1/nowhere/{id}") for method in ("GET", "POST")}
+    opened, unclear = [], []
+    for method, path in CLOSED:
+        status, quotes_id = call(method, path)
+        closed_status, closed_quotes_id = nowhere[method]
+        if (
+            200 <= status < 300
+            or (quotes_id and not closed_quotes_id)
+            or (status in (400, 422) and status != closed_status)
+        ):  # vLLM's 404 names the id that it looked up
+            opened.append(path)
+        elif status not in (400, 401, 403, 404, 405, 422, 501):
+            unclear.append(f"{path} ({status})")
+    name = "unsafe endpoints are closed"
+    if opened:
+        return Check(name, Verdict.LEAK, f"open: {', '.join(opened)}")
+    if unclear:
+        return Check(name, Verdict.INCONCLUSIVE, f"neither served nor refused: {', '.join(unclear)}")
+    return Check(name, Verdict.ISOLATED, f"all {len(CLOSED)} are")
+
+
+def closed_port(address: Address) -> Check:
+    name = f"{address} is closed"
+    try:
+        socket.create_connection((address.host, address.port), timeout=3).close()
+    except (socket.gaierror, UnicodeError):
+        return Check(name, Verdict.INCONCLUSIVE, "the name does not resolve here: give the address")
+    except OSError as error:
+        return Check(name, Verdict.ISOLATED, error.strerror or "no answer in 3 s")
+    return Check(name, Verdict.LEAK, "it accepted a connection")

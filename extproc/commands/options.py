@@ -1,0 +1,58 @@
+"""What the commands share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from extproc.isolation.settings import SETTINGS, parse_setting
+from extproc.problem import Problem
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path)
+FILE = click.Path(path_type=Path, exists=True, dir_okay=False, resolve_path=True)
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A value that one of our parsers reads. Its ValueError becomes a usage error."""
+
+    name = "text"
+
+    def __init__(self, parse: Callable[[str], object]) -> None:
+        self._parse = parse
+
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> object:
+        try:
+            return self._parse(value)
+        except ValueError as error:
+            self.fail(f"it {error}.", param, ctx)
+
+
+def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
+    details.setdefault("envvar", "SALTGATE_" + flag.removeprefix("--").replace("-", "_").upper())
+    return click.option(flag, *names, show_envvar=True, show_default=True, **details)
+
+
+def setting_options(command: Command) -> Command:
+    def checked(name: str, text: str) -> str:
+        parse_setting(name, text)
+        return text
+
+    for name, setting in reversed(SETTINGS.items()):
+        command = option(f"--{name}", type=Parsed(partial(checked, name)), help=setting.help)(command)
+    return command
+
+
+def given_settings(flags: dict[str, str | None]) -> dict[str, str]:
+    return {name.replace("_", "-"): text for name, text in flags.items() if text is not None}
+
+
+@contextmanager
+def extra(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise Problem(f"This command needs {error.name}. Install the extra saltgate[{name}].") from None

@@ -1,0 +1,272 @@
+"""`saltgate check`: what we ship is sound, and each rule has a config that fails it."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from extproc.audit.check import config as configs
+from extproc.audit.check import connector, run
+from extproc.audit.check.rules import RULES
+from extproc.cli import main
+from extproc.local.listener import EnvoyConfig
+from tests.common import ROOT, saltgate
+from tests.envoy import mistakes as m
+from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
+
+SHIPPED = sorted((ROOT / "envoy").rglob("*.yaml"))
+JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
+
+
+@pytest.fixture
+def rules(tmp_path):
+    def found(config, clusters=(), kv=None):
+        (tmp_path / "envoy.yaml").write_bytes(config.dump())
+        connectors = connector.parse(json.dumps(kv)) if kv else ()
+        return {finding.rule for finding in run.check(configs.load(tmp_path / "envoy.yaml"), clusters, connectors)}
+
+    return found
+
+
+def http_filter(extension, message, **fields):
+    return {"name": extension, "typed_config": {"@type": f"{TYPE}filters.http.{extension}.v3.{message}", **fields}}
+
+
+def before(*args, **fields):
+    return lambda c: c.manager["http_filters"].insert(0, http_filter(*args, **fields))
+
+
+def after(*args, **fields):
+    return lambda c: c.manager["http_filters"].insert(-1, http_filter(*args, **fields))
+
+
+def gate_rules(c):
+    return c.manager["http_filters"][-2]["typed_config"]["rules"]
+
+
+def gate_matcher(c):
+    return gate_rules(c)["policies"]["admitted"]["principals"][0]["sourced_metadata"]["metadata_matcher"]
+
+
+def first_route(route):
+    return lambda c: c.routes.insert(0, {"match": {"prefix": "/x"}, "route": route})
+
+
+def unguarded(route):
+    return lambda c: (first_route(route)(c), m.disabled_on_route(c))
+
+
+def action(**fields):
+    return lambda c: c.routes[0]["route"].update(fields)
+
+
+def tcp_proxy(cluster):
+    proxy = {"@type": TYPE + "filters.network.tcp_proxy.v3.TcpProxy", "stat_prefix": "tcp", "cluster": cluster}
+    listener = {"name": "tcp", "filter_chains": [{"filters": [{"name": "tcp", "typed_config": proxy}]}]}
+    return lambda c: c.bootstrap["static_resources"]["listeners"].append(listener)
+
+
+def cluster(**fields):
+    return lambda c: c.bootstrap["static_resources"]["clusters"].append(fields)
+
+
+def alias_of_vllm(c):
+    cluster(name="other", load_assignment=c.cluster("vllm")["load_assignment"])(c)
+    unguarded({"cluster": "other"})(c)
+
+
+def second_source(c):
+    c.routes.insert(0, json.loads(json.dumps(c.routes[0])))
+    per_route(c, overrides={"grpc_initial_metadata": [{"key": "saltgate-tenant", "value": "api-key"}]})
+
+
+def jwt_filter(c):
+    return c.manager["http_filters"][0]["typed_config"]
+
+
+def second_issuer(c):
+    jwt_filter(c)["providers"]["other"] = {"issuer": "https://other.example.com", "payload_in_metadata": "jwt"}
+
+
+def off_on_route(name, **config):
+    return lambda c: c.routes[0].update(typed_per_filter_config={name: config})
+
+
+FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
+LUA = {"default_source_code": {"inline_string": "function envoy_on_request(handle) end"}}
+
+# (the rules that must fire, and no others; the edit; the example to start from)
+CONFIGS = [
+    ("no-vllm-route", lambda c: c.routes.clear()),
+    ("no-sidecar", m.disabled_on_route),
+    ("no-sidecar", m.second_listener(8080)),
+    ("no-sidecar", off_on_route(EXT_PROC, **{"@type": FILTER_CONFIG, "disabled": True})),
+    ("no-sidecar", first_route({"cluster": "vllm"}), "shared-listener"),
+    ("no-sidecar", unguarded({"cluster_header": "x-cluster"})),
+    ("no-sidecar", unguarded({"weighted_clusters": {"clusters": [{"name": "a"}, {"name": "vllm"}]}})),
+    ("no-sidecar", unguarded({"cluster": "a", "request_mirror_policies": [{"cluster": "vllm"}]})),
+    ("no-sidecar no-cluster-gate circuit-breakers", alias_of_vllm),
+    ("other-path", tcp_proxy("vllm")),
+    ("sidecar-exposed", tcp_proxy("saltgate")),
+    ("sidecar-exposed", unguarded({"cluster": "saltgate"})),
+    ("upgrade-bypass", m.upgrade_with_own_filters),
+    ("failure-mode-allow", m.failure_mode_allow),
+    ("failure-mode-allow", lambda c: per_route(c, overrides={"failure_mode_allow": True})),
+    ("observability-mode body-mode", m.observability_mode),
+    *(("body-mode", m.body_mode(mode)) for mode in ("NONE", "STREAMED", "BUFFERED_PARTIAL")),
+    ("body-mode response-headers-sent", m.route_mode_without_body),
+    ("header-mode", m.headers_skipped),
+    ("replies-ignored", lambda c: c.ext_proc.update(disable_immediate_response=True)),
+    ("replies-ignored", lambda c: c.ext_proc.update(mutation_rules={"disallow_all": True})),
+    ("headers-hidden", lambda c: c.ext_proc.update(forward_rules={"allowed_headers": {"patterns": [{"exact": "a"}]}})),
+    ("marker-not-received", lambda c: c.ext_proc.pop("metadata_options")),
+    ("marker-forged", before("set_metadata", "Config", metadata=[{"metadata_namespace": "saltgate"}])),
+    ("no-gate", m.no_listener_gate),
+    ("no-gate", lambda c: gate_rules(c).update(action="LOG")),
+    ("no-gate", lambda c: gate_rules(c)["policies"].update(all={"principals": [{"any": True}]})),
+    ("no-gate", lambda c: gate_matcher(c).update(invert=True)),
+    ("no-gate", lambda c: gate_matcher(c).update(filter="another")),
+    ("no-gate", off_on_route("saltgate.gate", **{"@type": TYPE + "filters.http.rbac.v3.RBACPerRoute"})),
+    ("gate-misplaced", lambda c: c.manager["http_filters"].insert(0, c.manager["http_filters"].pop(-2))),
+    ("no-cluster-gate", m.no_cluster_gate),
+    ("no-cluster-gate circuit-breakers", lambda c: [c.cluster("vllm-large").popitem() for _ in "12"], "two-models"),
+    ("bad-setting", setting("saltgate-scope", "users")),
+    ("bad-setting", setting("saltgate-scoop", "user")),
+    ("bad-setting", setting("saltgate-open", "")),
+    ("bad-setting", setting("saltgate-scope", "%REQ(x-scope)%")),
+    ("bad-setting", setting("x-note", "100%")),
+    ("bad-setting", lambda c: per_route(c, overrides={"grpc_initial_metadata": [{"key": "saltgate-scope"}]})),
+    ("header-not-stripped", setting("saltgate-user", "header:x-user")),
+    ("header-not-stripped", lambda c: c.manager.pop("early_header_mutation_extensions"), "api-key-auth"),
+    ("source-not-sent", lambda c: c.ext_proc["metadata_options"].pop("forwarding_namespaces"), "jwt"),
+    ("source-not-sent", lambda c: c.ext_proc.pop("request_attributes"), "client-certificates"),
+    ("source-not-set", lambda c: jwt_filter(c)["providers"]["idp"].pop("payload_in_metadata"), "jwt"),
+    ("source-not-set", lambda c: c.manager["http_filters"].pop(0), "ext-authz"),
+    ("source-not-set source-not-sent", setting("saltgate-tenant", JWT)),
+    ("unverified-identity", lambda c: c.tls.pop("validation_context"), "client-certificates"),
+    (
+        "unverified-identity",
+        lambda c: c.tls["validation_context"].update(trust_chain_verification="ACCEPT_UNTRUSTED"),
+        "client-certificates",
+    ),
+    (
+        "unverified-identity",
+        lambda c: jwt_filter(c)["rules"][0].update(requires={"extract_only_without_validation": {}}),
+        "jwt",
+    ),
+    ("path-rewrite", action(prefix_rewrite="/v2/")),
+    ("path-rewrite", action(regex_rewrite={"pattern": {"regex": "^/v1/embeddings"}, "substitution": "/v2/embed"})),
+    ("path-rewrite", setting("saltgate-path-prefix", "/llm")),
+    ("path-rewrite", action(prefix_rewrite="/cohere/"), "shared-listener"),
+    ("reroute-after", after("json_to_metadata", "JsonToMetadata")),
+    ("reroute-after", after("ext_authz", "ExtAuthz", clear_route_cache=True)),
+    ("body-change-after", after("decompressor", "Decompressor")),
+    ("dynamic-config", lambda c: c.bootstrap.update(dynamic_resources={"lds_config": {"ads": {}}})),
+    ("unknown-field", lambda c: c.ext_proc.update(forward_everything=True)),
+    ("unknown-filter", after("lua", "Lua", **LUA)),
+    ("unknown-filter", after("not_invented_yet", "Config")),
+    ("unknown-filter", after("ext_proc", "ExternalProcessor")),
+    ("unknown-filter", before("ext_proc", "ExternalProcessor")),
+    ("unknown-filter", lambda c: c.routes[0].update(request_headers_to_add=[{"header": {"key": "X-Tenant-Id"}}])),
+    ("unknown-gate unknown-filter", lambda c: m.cluster_options(c)["http_filters"][0]["typed_config"].update(LUA)),
+    ("unknown-source source-not-sent", setting("saltgate-tenant", "attribute:request.host")),
+    ("unknown-source", before("lua", "Lua", inline_code='headers:add("x-tenant", name)'), "api-key-auth"),
+    ("unknown-path", before("lua", "Lua", inline_code='handle:httpCall("vllm", headers, body, 0)')),
+    ("unknown-path", cluster(name="anywhere", type="ORIGINAL_DST")),
+    ("route-wider", lambda c: None, "public-and-private"),
+    ("shared-namespace", second_source, "jwt"),
+    ("shared-namespace", second_issuer, "jwt"),
+    ("buffer-limit", lambda c: c.listener.pop("per_connection_buffer_limit_bytes")),
+    ("buffer-limit", lambda c: c.manager.pop("http2_protocol_options")),
+    ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
+    ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),
+    ("response-timeout", lambda c: c.manager.pop("stream_idle_timeout")),
+    ("circuit-breakers", lambda c: c.cluster("saltgate").pop("circuit_breakers")),
+    ("path-normalization", lambda c: c.manager.pop("merge_slashes")),
+    ("no-retry", lambda c: c.ext_proc["grpc_service"].pop("retry_policy")),
+    ("response-headers-sent", lambda c: c.ext_proc["processing_mode"].pop("response_header_mode")),
+    ("no-health-check", lambda c: c.cluster("saltgate").pop("health_checks")),
+    ("cors-after", after("cors", "Cors")),
+    ("decompressor", before("decompressor", "Decompressor")),
+    ("not-loopback", lambda c: c.bootstrap["admin"]["address"]["socket_address"].update(address="0.0.0.0")),
+    # What Envoy reads alike, and what does no harm.
+    ("", m.body_mode("buffered")),
+    ("", lambda c: c.ext_proc.update(failureModeAllow=False)),
+    ("failure-mode-allow", lambda c: (c.ext_proc.pop("failure_mode_allow"), c.ext_proc.update(failureModeAllow=True))),
+    ("", lambda c: c.set_settings({"path-prefix": "/llm", "user": "header:x-user"}) or c.routes.pop()),
+    ("", after("local_ratelimit", "LocalRateLimit")),
+]
+
+
+def adp(**extra):
+    return {"kv_connector": "FusIOnXConnector", "kv_connector_extra_config": extra}
+
+
+def multi(*connectors):
+    return {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
+
+
+IGNORING = ("LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector")
+CONNECTORS = [
+    *(("connector-ignores-salt", {"kv_connector": name}) for name in IGNORING),
+    ("connector-ignores-salt", multi({"kv_connector": "OffloadingConnector"}, {"kv_connector": "ExampleConnector"})),
+    ("unknown-connector", {"kv_connector": "NixlConnector"}),
+    ("key-namespace", adp(require_cache_salt=True, key_namespace="é" * 33)),
+    ("require-cache-salt", adp()),
+    ("unsalted-route route-wider", adp(require_cache_salt=True), "public-and-private"),
+    ("route-wider", adp(), "public-and-private"),
+    ("", adp(require_cache_salt=True, key_namespace="x" * 64)),
+    ("", {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}),
+]
+
+
+def invoke(*words):
+    return CliRunner().invoke(main, ["check", *map(str, words)], catch_exceptions=False)
+
+
+def start(example=None):
+    return EnvoyConfig(example and (ROOT / f"envoy/examples/{example}.yaml").read_text())
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
+def test_each_file_that_we_ship_is_sound(path):
+    found = [finding.rule for finding in run.check(configs.load(path))]
+    assert found == (["route-wider"] if path.stem == "public-and-private" else [])
+
+
+@pytest.mark.parametrize("case", CONFIGS, ids=lambda case: case[0] or "sound")
+def test_a_config_gets_exactly_its_findings(rules, case):
+    expected, edit, *example = case
+    config = start(*example)
+    edit(config)
+    assert rules(config) == set(expected.split())
+
+
+@pytest.mark.parametrize("case", CONNECTORS, ids=lambda case: case[0] or "sound")
+def test_a_connector_gets_exactly_its_findings(rules, case):
+    expected, kv, *example = case
+    assert rules(start(*example), kv=kv) == set(expected.split())
+
+
+def test_each_rule_has_a_case():
+    assert {rule for case in CONFIGS + CONNECTORS for rule in case[0].split()} == set(RULES)
+
+
+def test_a_named_cluster_is_held_to_the_rules(rules):
+    assert "no-sidecar" in rules(start("shared-listener"), clusters=["website"])
+
+
+def test_the_command_gives_place_danger_and_fix_and_exits_1(tmp_path):
+    path = tmp_path / "envoy.yaml"
+    path.write_bytes(b"\xef\xbb\xbf" + m.edited(m.failure_mode_allow).dump().replace(b"\n", b"\r\n"))
+    result = saltgate("check", path)
+    assert result.returncode == 1
+    for text in (f"http_filters[{EXT_PROC}]", "the original body goes on", "Set failure_mode_allow: false"):
+        assert text in result.stdout
+    assert invoke(path, "--kv-transfer-config", "{").exit_code == 2
+    assert invoke(ROOT / "envoy/envoy.yaml").exit_code == 0
+
+
+def test_a_file_that_is_no_envoy_config_is_not_sound():
+    result = invoke(ROOT / "tests/cases/state-v1/tenants.yaml")
+    assert (result.exit_code, "neither an Envoy bootstrap" in result.stderr) == (1, True)
