@@ -32,16 +32,27 @@ class Address:
             return f"unix:{self.host}"
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
 
+    @property
+    def family(self) -> socket.AddressFamily:
+        return socket.AF_UNIX if self.port is None else socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    def accepts(self) -> bool:
+        with socket.socket(self.family) as probe:
+            return probe.connect_ex(self.host if self.port is None else (self.host, self.port)) == 0
+
+    def for_workers(self, count: int) -> list["Address"]:
+        """This address for the first; then PATH.1, PATH.2 and so on, or the next ports."""
+        if self.port is None:
+            return [self, *(Address(f"{self.host}.{index}") for index in range(1, count))]
+        return [Address(self.host, self.port + index) for index in range(count)]
+
     def require_free(self, flag: str) -> None:
         """gRPC would take over a live unix socket in silence, and Envoy would report a busy port in many lines."""
         try:
-            if self.port is None:
-                with socket.socket(socket.AF_UNIX) as probe:
-                    if probe.connect_ex(self.host) == 0:
-                        raise OSError(errno.EADDRINUSE, "Address already in use")
-            else:
-                family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-                socket.create_server((self.host, self.port), family=family).close()
+            if self.port is not None:
+                socket.create_server((self.host, self.port), family=self.family).close()
+            elif self.accepts():
+                raise OSError(errno.EADDRINUSE, "Address already in use")
         except OSError as error:
             cause = (error.strerror or str(error)).partition(" (")[0]
             raise Problem(f"Can't listen on {self}: {cause}. Choose another with {flag}.") from None

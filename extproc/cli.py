@@ -20,7 +20,9 @@ class Saltgate(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Saltgate, commands=[run.serve, run.up, run.stand_in, keys.keys_group, audit.verify, audit.check])
+@click.group(
+    cls=Saltgate, commands=[run.serve, run.up, run.init, run.stand_in, keys.keys_group, audit.verify, audit.check]
+)
 @click.version_option(package_name="saltgate")
 def main() -> None:
     """Keeps tenants apart in vLLM's prefix cache, as a sidecar of Envoy."""

@@ -8,20 +8,62 @@ from extproc.address import Address
 from extproc.commands.options import FILE, PATH, Parsed, extra, given_settings, option, setting_options
 from extproc.isolation.settings import PREFIX, Settings
 
+workers_option = option(
+    "--workers", type=click.IntRange(1, 256), default=1, help="Sidecar processes, each with a socket."
+)
+admin_option = option(
+    "--admin", type=Parsed(Address.parse_tcp), metavar="HOST:PORT", help="Where to serve /metrics and /healthz."
+)
+by_tenant_option = option(
+    "--metrics-by-tenant", is_flag=True, help="Label requests with the tenants in the tenants file."
+)
+state_option = option(
+    "--state", type=PATH, default=".saltgate", help="The folder for the secret, tenants and certificates."
+)
+
 
 @click.command()
-@option("--listen", type=Parsed(Address.parse), default="127.0.0.1:50051", metavar="unix:PATH|HOST:PORT")
+@option(
+    "--listen",
+    type=Parsed(Address.parse),
+    default="127.0.0.1:50051",
+    metavar="unix:PATH|HOST:PORT",
+    help="Further workers take PATH.1, PATH.2 and so on, or the next ports.",
+)
 @option("--tenants", "tenants_file", type=PATH, help="The tenants file. Changes take effect without a restart.")
 @option("--secret-file", type=PATH, help="A file with the secret, in place of CACHE_SALT_SECRET.")
+@workers_option
+@admin_option
+@by_tenant_option
 @setting_options
-def serve(listen: Address, tenants_file: Path | None, secret_file: Path | None, **flags: str | None) -> None:
+def serve(
+    listen: Address,
+    tenants_file: Path | None,
+    secret_file: Path | None,
+    workers: int,
+    admin: Address | None,
+    metrics_by_tenant: bool,
+    **flags: str | None,
+) -> None:
     """Run the sidecar. The settings' flags are defaults, which Envoy's listener overrides."""
-    from extproc.sidecar import secret, server
+    from extproc.sidecar import workers as sidecar
+    from extproc.sidecar.config import Config
+    from extproc.sidecar.secret import load_engine_key, load_secret
 
     defaults = Settings().override((PREFIX + name, text) for name, text in given_settings(flags).items())
-    server.serve(
-        server.Config(listen, secret.load_secret(secret_file), defaults, tenants_file, secret.load_engine_key())
-    )
+    secret, addresses = load_secret(secret_file), listen.for_workers(workers)
+    sidecar.serve(Config(addresses, secret, defaults, tenants_file, load_engine_key(), admin, metrics_by_tenant))
+
+
+@click.command()
+@state_option
+@option("--tls-dir", type=PATH, required=True, help="The folder for tls.crt and tls.key.")
+@option("--name", "names", multiple=True, help="A name or address for the certificate, besides localhost.")
+def init(state: Path, tls_dir: Path, names: tuple[str, ...]) -> None:
+    """Make a secret, a CA and two tenants' keys where there are none, and issue a server certificate."""
+    from extproc.local.state import State
+
+    State(state).initialize(tls_dir, names)
 
 
 @click.command()
@@ -29,10 +71,13 @@ def serve(listen: Address, tenants_file: Path | None, secret_file: Path | None, 
 @option("--upstream-ca", type=FILE, help="The CA of an https upstream, in place of the system's.")
 @option("--host", default="127.0.0.1")
 @option("--port", type=click.IntRange(1, 65535), default=8443)
-@option("--state", type=PATH, default=".saltgate", help="The folder for the secret, tenants and certificates.")
+@state_option
 @option("--cert", type=FILE, help="Your own server certificate, with --key.")
 @option("--key", type=FILE)
 @option("--demo", is_flag=True, help="Add two tenants, and send one prompt as A, A and B.")
+@workers_option
+@admin_option
+@by_tenant_option
 @setting_options
 def up(
     upstream: str | None,
@@ -43,6 +88,9 @@ def up(
     cert: Path | None,
     key: Path | None,
     demo: bool,
+    workers: int,
+    admin: Address | None,
+    metrics_by_tenant: bool,
     **flags: str | None,
 ) -> None:
     """Run Envoy and the sidecar on this host. The settings' flags are written into the listener."""
@@ -58,7 +106,8 @@ def up(
     except ValueError as error:
         raise click.UsageError(f"--upstream {error}.") from None
     pair = (cert, key) if cert and key else None
-    local.up(local.Options(Address(host, port), State(state), engine, pair, given_settings(flags), demo))
+    where, settings = Address(host, port), given_settings(flags)
+    local.up(local.Options(where, State(state), engine, pair, settings, demo, workers, admin, metrics_by_tenant))
 
 
 @click.command("stand-in")

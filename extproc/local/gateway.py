@@ -5,6 +5,7 @@ import shutil
 import socket
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,11 +36,6 @@ def find_envoy() -> str:
     return str(get_envoy_path())
 
 
-def accepts(address: Address) -> bool:
-    with socket.socket(socket.AF_UNIX if address.port is None else socket.AF_INET) as probe:
-        return probe.connect_ex(address.host if address.port is None else (address.host, address.port)) == 0
-
-
 def _environment(*, sidecar: bool) -> dict[str, str]:
     """Ours, less the variables that stand for our own flags. Only the sidecar gets the credentials."""
     private = () if sidecar else (VARIABLE, "VLLM_API_KEY")
@@ -66,18 +62,25 @@ class Gateway(ExitStack):
         address = Address("127.0.0.1", free_port())
         command = (*PYTHON, "-m", "extproc", "stand-in", "--listen", address, *flags)
         self.stand_in = self.start("stand-in", command, _environment(sidecar=False))
-        self.stand_in.wait_until(lambda: accepts(address))
+        self.stand_in.wait_until(address.accepts)
         return Upstream.parse(f"http://{address}")
 
     def start_sidecar(
-        self, *flags: object, env: Mapping[str, str] | None = None, program: Sequence[object] = ("-m", "extproc")
+        self,
+        *flags: object,
+        workers: int = 1,
+        env: Mapping[str, str] | None = None,
+        program: Sequence[object] = ("-m", "extproc"),
     ) -> Child:
-        address = Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock"))
-        secret = ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
-        command = (*PYTHON, *program, "serve", "--listen", address, "--tenants", self.state.tenants, *secret, *flags)
-        self.sidecar = self.start("sidecar", command, _environment(sidecar=True) | dict(env or {}))
-        self.sidecar.wait_until(lambda: accepts(address))
-        self.sidecar_addresses.append(address)
+        """Each call adds a replica."""
+        addresses = Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock")).for_workers(workers)
+        flags += ("--listen", addresses[0], "--workers", workers, "--tenants", self.state.tenants)
+        flags += ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
+        self.sidecar = self.start(
+            "sidecar", (*PYTHON, *program, "serve", *flags), _environment(sidecar=True) | dict(env or {})
+        )
+        self.sidecar.wait_until(lambda: all(map(Address.accepts, addresses)))
+        self.sidecar_addresses += addresses
         return self.sidecar
 
     def start_envoy(
@@ -100,11 +103,22 @@ class Gateway(ExitStack):
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
         command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *flags)
         self.envoy = self.start("envoy", command, _environment(sidecar=False))
-        self.envoy.wait_until(lambda: accepts(admin) and self.admin.get("/ready").is_success and self.healthy())
+        self.envoy.wait_until(self.healthy)
 
     def healthy(self) -> bool:
-        """Whether every host of every cluster passes its active check."""
-        return "/failed_active_hc" not in self.admin.get("/clusters").text
+        """Whether Envoy is up, and every host of every cluster passes its active check."""
+        try:
+            return self.admin.get("/ready").is_success and "/failed_active_hc" not in self.admin.get("/clusters").text
+        except httpx.TransportError:
+            return False
+
+    def drain(self, seconds: float) -> None:
+        """Takes no new connections, and waits for the requests in progress, streams included."""
+        self.admin.post("/drain_listeners")
+        deadline = time.monotonic() + seconds
+        while any(self.stats(r"^http\.https\.downstream_rq_active$").values()) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        time.sleep(0.3)  # Envoy counts a request as done before its last bytes and its log line have left
 
     def stats(self, pattern: str) -> dict[str, Any]:
         found = self.admin.get("/stats", params={"filter": pattern, "format": "json"}).json()["stats"]

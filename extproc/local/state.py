@@ -13,6 +13,7 @@ from extproc.problem import Problem
 from extproc.sidecar.secret import VARIABLE
 
 DEMO_TENANTS = ("tenant-a", "tenant-b")
+_LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
 
 
 class State:
@@ -53,9 +54,20 @@ class State:
 
     def issue_server_certificate(self, hosts: Iterable[str]) -> Path:
         """One file with the key too, so that gateways which share the folder never read a mixed pair."""
-        pair = certs.issue(self.authority(), ["localhost", "127.0.0.1", "::1", *hosts])
+        pair = certs.issue(self.authority(), [*_LOCAL_NAMES, *hosts])
         write_atomically(self.server, pair.certificate_pem + pair.key_pem)
         return self.server
+
+    def initialize(self, tls_folder: Path, hosts: Iterable[str]) -> None:
+        """For a deployment that runs Envoy itself. The two keys are made once, so that revoking them lasts."""
+        first_start = not self.tenants.exists()
+        self.prepare()
+        for tenant in DEMO_TENANTS if first_start else ():
+            self.demo_key(tenant)
+        pair = certs.issue(self.authority(), [*_LOCAL_NAMES, *hosts])
+        tls_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(tls_folder / "tls.key", pair.key_pem)
+        write_atomically(tls_folder / "tls.crt", pair.certificate_pem)
 
     def demo_key(self, tenant: str) -> Path:
         """A file with a working key of this tenant. The tenants file has hashes only, so the key is kept beside it."""

@@ -16,6 +16,7 @@ from extproc.local.listener import EnvoyConfig
 from extproc.local.state import DEMO_TENANTS, State
 from extproc.local.upstream import Upstream
 from extproc.problem import Problem
+from extproc.sidecar.log import log
 from extproc.sidecar.secret import load_engine_key, load_secret
 
 
@@ -27,6 +28,9 @@ class Options:
     pair: tuple[Path, Path] | None
     settings: Mapping[str, str]
     demo: bool
+    workers: int
+    admin: Address | None
+    metrics_by_tenant: bool
 
 
 class _Stop(BaseException):
@@ -34,6 +38,7 @@ class _Stop(BaseException):
         self.signum = signum
 
 
+_DRAIN_SECONDS = 60
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -48,17 +53,22 @@ def up(options: Options) -> None:
     for signum in _STOP_SIGNALS:
         signal.signal(signum, _stop)
     with Gateway(options.state) as gateway:
+        serving = False
         try:
             _start(gateway, options)
+            serving = True
             _watch(gateway, options)
-        except _Stop:
-            pass
+        except _Stop as stop:
+            if stop.signum == signal.SIGTERM and serving:
+                gateway.drain(_DRAIN_SECONDS)
 
 
 def _check(options: Options) -> None:
     """What can go wrong is found here, and said in one line, before any process starts."""
     find_envoy()
     options.address.require_free("--port")
+    if options.admin:
+        options.admin.require_free("--admin")
     if options.upstream:
         options.upstream.require_healthy()
     options.state.prepare()
@@ -71,11 +81,15 @@ def _start(gateway: Gateway, options: Options) -> None:
     state = options.state
     demo_keys = {tenant: state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
     upstream = options.upstream or gateway.start_stand_in()
-    gateway.start_sidecar()
+    flags = [
+        *(("--admin", options.admin) if options.admin else ()),
+        *["--metrics-by-tenant"] * options.metrics_by_tenant,
+    ]
+    gateway.start_sidecar(*flags, workers=options.workers)
     config = EnvoyConfig()
     config.set_upstream(upstream)
     config.set_settings(options.settings)
-    host = socket.getaddrinfo(options.address.host, None, _family(options.address))[0][4][0]  # Envoy binds no names
+    host = socket.getaddrinfo(options.address.host, None, options.address.family)[0][4][0]  # Envoy binds no names
     gateway.start_envoy(config, Address(str(host), options.address.port), options.pair)
 
     engine = upstream.url if options.upstream else "the stand-in engine (no model: its replies are canned)"
@@ -90,16 +104,16 @@ def _start(gateway: Gateway, options: Options) -> None:
         _say(demo.run(gateway.url + prefix, None if options.pair else state.ca, demo_keys))
 
 
-def _family(address: Address) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address.host else socket.AF_INET
-
-
 def _watch(gateway: Gateway, options: Options) -> None:
-    children = [gateway.envoy, gateway.sidecar, *([] if options.upstream else [gateway.stand_in])]
+    essential = [gateway.envoy, *([] if options.upstream else [gateway.stand_in])]
     while True:
-        for child in children:
+        for child in essential:
             if not child.running:
                 raise Problem(f"The {child.name} process ended with status {child.process.returncode}.")
+        if not gateway.sidecar.running:
+            log("error", "sidecar_restarted", status=gateway.sidecar.process.returncode)
+            gateway.sidecar.start()
+            time.sleep(1)  # one that can't start must not spin
         time.sleep(0.1)
 
 

@@ -1,7 +1,9 @@
 """One gRPC call is one HTTP request. Every way out of it is a rewritten request with the marker, or a refusal."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import lru_cache
+from time import perf_counter
 from typing import Protocol
 
 from extproc.isolation import body, endpoints
@@ -10,9 +12,11 @@ from extproc.isolation.identity import Tenants
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.salt import Secret
+from extproc.isolation.scope import Scope
 from extproc.isolation.settings import Settings
 from extproc.sidecar import messages
 from extproc.sidecar.log import log, log_fault
+from extproc.sidecar.metrics import Metrics
 
 _WRONG_MODE = (
     "Envoy is set up wrongly: ext_proc needs request_header_mode SEND and request_body_mode BUFFERED, "
@@ -29,30 +33,46 @@ class Stream(Protocol):
     def invocation_metadata(self) -> Iterable[tuple[str, str]]: ...
 
 
+class TenantsSource(Protocol):
+    current: Tenants
+
+
 @dataclass(slots=True)
 class Call:
-    """As much as is known of a request so far, for its refusal and the log."""
+    """As much as is known of a request so far, for its refusal, the log and the metrics."""
 
-    request: Request = field(default_factory=lambda: Request({}, has_body=False))
-    admission: Admission | None = None
+    request: Request = Request({}, has_body=False)  # noqa: RUF009 (frozen)
+    endpoint: str = "other"
+    tenant: str | None = None
+    scope: Scope | None = None
+    seconds: float = 0
 
     @property
     def request_id(self) -> str:
         return self.request.first("x-request-id")[:128].decode(errors="replace")
 
 
-@dataclass
 class Processor:
-    secret: Secret
-    defaults: Settings
-    tenants: Tenants
-    engine_key: str | None = field(default=None, repr=False)
+    def __init__(
+        self,
+        secret: Secret,
+        defaults: Settings,
+        tenants: TenantsSource,
+        metrics: Metrics,
+        engine_key: str | None = None,
+    ) -> None:
+        self._secret = secret
+        self._settings = lru_cache(256)(defaults.override)
+        self._tenants = tenants
+        self._metrics = metrics
+        self._engine_key = engine_key
 
     async def process(self, stream: Stream) -> None:
         """Returning ends the call, so that the sidecar plays no part in the response and can restart during it."""
         call = Call()
         try:
             last_reply = await self._decide(stream, call)
+            self._count(call, "admitted")
         except Refusal as refusal:
             last_reply = self._refuse(refusal, call)
         except Exception as error:
@@ -62,36 +82,50 @@ class Processor:
 
     async def _decide(self, stream: Stream, call: Call) -> bytes:
         admission = self._on_headers(await _read(stream), stream.invocation_metadata(), call)
-        reply = messages.headers_reply(headers_to_remove(call.request, admission.identity), self.engine_key)
+        reply = messages.headers_reply(headers_to_remove(call.request, admission.identity), self._engine_key)
         if not call.request.has_body:  # only an opened GET gets here without one
             return reply + messages.marker(admission.identity, None)
         await stream.write(reply)
-        return self._on_body(messages.read_body(await _read(stream)), admission)
+        return self._on_body(messages.read_body(await _read(stream)), admission, call)
 
     def _on_headers(self, message: bytes, metadata: Iterable[tuple[str, str]], call: Call) -> Admission:
+        started = perf_counter()
         call.request, safe_mode = messages.read_headers(message)
         if not safe_mode:  # in the other modes Envoy can forward bytes that we never saw, even past a gate
             raise Refusal(500, "wrong_mode", _WRONG_MODE)
-        settings = self.defaults.override(metadata)
+        settings = self._settings(tuple([entry for entry in metadata if entry[0].startswith("saltgate")]))
         endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
-        call.admission = admit(call.request, endpoint, settings, self.tenants)
-        return call.admission
+        call.endpoint = endpoint.path
+        admission = admit(call.request, endpoint, settings, self._tenants.current)
+        call.tenant, call.seconds = admission.identity.tenant, perf_counter() - started
+        return admission
 
-    def _on_body(self, content: bytes, admission: Admission) -> bytes:
-        rewritten = body.rewrite(content, admission, self.secret)
-        return messages.body_reply(rewritten.body) + messages.marker(admission.identity, rewritten.scope)
+    def _on_body(self, content: bytes, admission: Admission, call: Call) -> bytes:
+        started = perf_counter()
+        self._metrics.body_bytes.observe(len(content))
+        rewritten = body.rewrite(content, admission, self._secret)
+        call.scope = rewritten.scope
+        for name in rewritten.dropped:
+            self._metrics.dropped.labels(name).inc()
+        if admission.scope is Scope.session and rewritten.scope is Scope.request:
+            self._metrics.session_fallbacks.inc()
+        reply = messages.body_reply(rewritten.body) + messages.marker(admission.identity, rewritten.scope)
+        self._metrics.seconds.observe(call.seconds + perf_counter() - started)
+        return reply
 
     def _refuse(self, refusal: Refusal, call: Call) -> bytes:
-        log(
-            "error" if refusal.status == 500 else "info",
-            "refused",
-            request_id=call.request_id,
-            tenant=call.admission and call.admission.identity.tenant,
-            status=refusal.status,
-            reason=refusal.reason,
-            message=refusal.message,
-        )
+        self._count(call, "refused")
+        self._metrics.refusals.labels(refusal.reason).inc()
+        details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
+        level = "error" if refusal.status == 500 else "info"
+        log(level, "refused", request_id=call.request_id, tenant=call.tenant, **details)
         return messages.refusal_reply(refusal, call.request.path)
+
+    def _count(self, call: Call, outcome: str) -> None:
+        labels = [call.endpoint, "" if call.scope is None else call.scope.name, outcome]
+        if self._metrics.by_tenant:  # an identity provider can name tenants without end, and the file can't
+            labels.append(call.tenant if call.tenant and call.tenant in self._tenants.current.policies else "")
+        self._metrics.requests(*labels).inc()
 
 
 async def _read(stream: Stream) -> bytes:

@@ -11,14 +11,45 @@ from extproc.problem import Problem
 from extproc.sidecar.helper import new_helper
 from extproc.sidecar.log import log, log_fault
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _PARSE_INLINE_BYTES = 32 * 1024  # about 300 keys, or 10 ms
 
-Stamp = tuple[int, ...]
+
+class TenantsFile:
+    """`current` is the last good version."""
+
+    def __init__(self, path: Path | None, on_failure: Callable[[], None]) -> None:
+        self._path = path
+        self._on_failure = on_failure
+        self._loaded = _stamp(path) if path else ()
+        self.current = _load_quickly(path) if path else Tenants()
+
+    async def follow(self) -> None:
+        seen = self._loaded
+        while path := self._path:
+            await asyncio.sleep(_POLL_SECONDS)
+            previous, seen = seen, _stamp(path)
+            # Half a file can be valid and lack a tenant's scope, so it must lie still before and while it is read.
+            if seen == self._loaded or seen != previous:
+                continue
+            try:
+                fresh = await _load_aside(path) if seen[0] > _PARSE_INLINE_BYTES else tenants.load(path)
+                if _stamp(path) != seen:
+                    continue
+                self.current = fresh
+                log("info", "tenants_reloaded", tenants=len(fresh.policies), keys=len(fresh.keys))
+            except Problem as problem:
+                self._on_failure()
+                log("error", "tenants_reload_failed", message=f"{problem} The last good file stays in force.")
+            except Exception as error:  # ours, not the file's: keep trying, or a revoked key would live on
+                self._on_failure()
+                log_fault(error)
+                continue
+            self._loaded = seen
 
 
-def stamp(path: Path) -> Stamp:
-    """Changes whenever the file does. It follows links, so it also sees Kubernetes swap a mounted folder."""
+def _stamp(path: Path) -> tuple[int, ...]:
+    """The size, and all that changes with the file. It follows links, so it sees Kubernetes swap a mounted folder."""
     try:
         status = path.stat()
     except OSError:
@@ -26,39 +57,17 @@ def stamp(path: Path) -> Stamp:
     return (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
 
 
-async def follow(path: Path, loaded: Stamp, use: Callable[[Tenants], None]) -> None:
-    """Calls `use` with each good version of the file after the one stamped `loaded`."""
-    seen = loaded
-    while True:
-        await asyncio.sleep(_POLL_SECONDS)
-        previous, seen = seen, stamp(path)
-        # Half a file can be valid and lack a tenant's scope, so it must lie still before and while it is read.
-        if seen == loaded or seen != previous:
-            continue
-        try:
-            fresh = await _load(path, size=seen[0])
-            if stamp(path) != seen:
-                continue
-            use(fresh)
-            log("info", "tenants_reloaded", tenants=len(fresh.policies), keys=len(fresh.keys))
-        except Problem as problem:
-            log("error", "tenants_reload_failed", message=f"{problem} The last good file stays in force.")
-        except Exception as error:  # ours, not the file's: keep trying, or a revoked key would live on
-            log_fault(error)
-            continue
-        loaded = seen
-
-
-async def _load(path: Path, size: int) -> Tenants:
-    if size <= _PARSE_INLINE_BYTES:
-        return tenants.load(path)
+async def _load_aside(path: Path) -> Tenants:
     helper = new_helper()
     try:
-        return await asyncio.wrap_future(helper.submit(_load_alone, path))
+        return await asyncio.wrap_future(helper.submit(_load_quickly, path))
     finally:
         helper.shutdown(wait=False)
 
 
-def _load_alone(path: Path) -> Tenants:
-    gc.disable()  # the collector would take most of the time, and this process is about to end
-    return tenants.load(path)
+def _load_quickly(path: Path) -> Tenants:
+    gc.disable()  # on a large file the collector would take most of the time
+    try:
+        return tenants.load(path)
+    finally:
+        gc.enable()

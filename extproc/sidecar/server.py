@@ -1,77 +1,94 @@
-"""The gRPC server: it owns the socket, the health service and the way down."""
+"""One worker's gRPC server: it owns the socket, the health service and the way down."""
 
 import asyncio
 import signal
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
-from extproc import tenants
 from extproc.address import Address
-from extproc.isolation.identity import Tenants
-from extproc.isolation.salt import Secret
-from extproc.isolation.settings import Settings
 from extproc.problem import Problem
-from extproc.sidecar import reload
+from extproc.sidecar import admin
+from extproc.sidecar.config import Config
 from extproc.sidecar.log import log
+from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor, Stream
+from extproc.sidecar.reload import TenantsFile
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
-GRPC_OPTIONS = (
-    # Above our own limit, so that a body just over it gets a 413 and not a broken call.
+_OPTIONS = (
+    # Above what Envoy buffers, so that a body over our limit gets a 413 and not a broken call.
     ("grpc.max_receive_message_length", 64 * 2**20),
     ("grpc.so_reuseport", 0),
     # The defaults cancel calls when a few thousand open at once.
     ("grpc.server.max_pending_requests", 50_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
+_NOTICE_SECONDS = 1.5  # two of Envoy's health checks, and a margin
+_UPLOAD_SECONDS = 20
+_LAST_CALLS_SECONDS = 3
 
 
-@dataclass(frozen=True)
-class Config:
-    listen: Address
-    secret: Secret
-    defaults: Settings
-    tenants_file: Path | None
-    engine_key: str | None = field(repr=False)
+class Worker:
+    def __init__(self, config: Config, index: int) -> None:
+        self.config = config
+        self.index = index
+        self.metrics = Metrics(config.secret, config.metrics_by_tenant)
+        self.tenants = TenantsFile(config.tenants_file, self.metrics.failed_reloads.inc)
+        self.processor = Processor(config.secret, config.defaults, self.tenants, self.metrics, config.engine_key)
+        self.calls: set[asyncio.Task[Any] | None] = set()
+        if index == 0 and not config.tenants_file and config.defaults.tenant is None:
+            log("warning", "no_tenants_file", message="Without --tenants no API key is valid.")
 
+    def run(self, on_stop: Callable[[int], None]) -> None:
+        """Until SIGTERM, which drains, or SIGINT, which doesn't."""
+        uvloop.run(self._run(on_stop))
 
-def serve(config: Config) -> None:
-    config.listen.require_free("--listen")
-    uvloop.run(_serve(config))
+    async def _process(self, _requests: object, stream: Stream) -> None:
+        self.calls.add(task := asyncio.current_task())
+        try:
+            await self.processor.process(stream)
+        finally:
+            self.calls.discard(task)
 
+    async def _run(self, on_stop: Callable[[int], None]) -> None:
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for each in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(each, signals.put_nowait, each)
+        follower = asyncio.create_task(self.tenants.follow())
+        address = self.config.addresses[self.index]
+        server, checks = await self._listen(address)
+        if self.index == 0 and self.config.admin:
+            admin.start(self.config.admin, self.metrics.of_all_workers(), self.config.addresses)
+        log("info", "serving", listen=str(address), keys=len(self.tenants.current.keys))
 
-async def _serve(config: Config) -> None:
-    stop = asyncio.Event()
-    for signum in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(signum, stop.set)
-
-    processor = Processor(config.secret, config.defaults, Tenants(), config.engine_key)
-    if path := config.tenants_file:
-        loaded = reload.stamp(path)
-        processor.tenants = tenants.load(path)
-        follower = asyncio.create_task(reload.follow(path, loaded, lambda fresh: setattr(processor, "tenants", fresh)))
-    elif config.defaults.tenant is None:
-        log("warning", "no_tenants_file", message="Without --tenants no API key is valid.")
-
-    async def process(_requests: object, stream: Stream) -> None:
-        await processor.process(stream)
-
-    server = grpc.aio.server(options=GRPC_OPTIONS)
-    server.add_registered_method_handlers(SERVICE, {"Process": grpc.stream_stream_rpc_method_handler(process)})
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    try:
-        server.add_insecure_port(str(config.listen))
-    except RuntimeError:
-        raise Problem(f"Can't listen on {config.listen}. Check that its folder exists and can be written.") from None
-    await server.start()
-    log("info", "serving", listen=str(config.listen), keys=len(processor.tenants.keys))
-
-    await stop.wait()
-    await server.stop(grace=1)
-    if path:
+        on_stop(signum := await signals.get())
+        if signum == signal.SIGTERM:
+            await self._drain(checks)
+        await server.stop(_LAST_CALLS_SECONDS)
         follower.cancel()
+
+    async def _listen(self, address: Address) -> tuple[Any, Any]:
+        server = grpc.aio.server(options=_OPTIONS)
+        server.add_registered_method_handlers(
+            SERVICE, {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
+        )
+        checks = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        try:
+            server.add_insecure_port(str(address))
+        except RuntimeError:
+            raise Problem(f"Can't listen on {address}. Check that its folder exists and can be written.") from None
+        await server.start()
+        return server, checks
+
+    async def _drain(self, checks: Any) -> None:
+        """Envoy can't retry a call that has had its first reply, so those must finish before the server stops."""
+        log("info", "draining", calls=len(self.calls))
+        await checks.enter_graceful_shutdown()
+        await asyncio.sleep(_NOTICE_SECONDS)
+        if open_calls := [call for call in self.calls if call]:
+            await asyncio.wait(open_calls, timeout=_UPLOAD_SECONDS)

@@ -9,6 +9,7 @@ import ssl
 import stat
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,9 +17,11 @@ import httpx
 import psutil
 import pytest
 
+from extproc.address import Address
 from extproc.local import certs
 from extproc.local.child import Child, free_port
 from tests.common import ROOT, SALTGATE, SECRET, eventually, salt_of, saltgate
+from tests.envoy.load import steady_load
 from tests.people import KEYS
 from tests.servers import Recorder, serving
 
@@ -168,3 +171,36 @@ def test_a_built_wheel_runs_up_outside_the_checkout(state, tmp_path):
     assert subprocess.check_output(where, env=os.environ | env, text=True).startswith(str(target))
     with running(state, "--demo", command=[target / "bin/saltgate"], env=env, ready="curl ") as up:
         assert "tenant-b" in up.log.read_text()
+
+
+def test_through_ten_kills_of_the_sidecar_every_body_has_its_salt_and_service_returns(own):
+    own.engine = own.start_recorder()
+    with running(own.state.folder, "--upstream", f"http://{own.engine.address}") as up:
+        own.url = up.url
+        own.client = own.new_client()
+        with steady_load(own) as statuses:
+            for _ in range(10):
+                (sidecar,) = [
+                    child for child in psutil.Process(up.process.pid).children() if "serve" in child.cmdline()
+                ]
+                sidecar.kill()
+                killed = time.monotonic()
+                eventually(lambda sidecar=sidecar: not sidecar.is_running())
+                before = statuses.count(200)
+                eventually(lambda before=before: statuses.count(200) > before + 8)
+                print(f"back after {time.monotonic() - killed:.1f} s")
+    assert set(statuses) <= {200, 503}
+
+
+def test_sigterm_lets_a_stream_finish(own):
+    engine = own.start_recorder()
+    with running(own.state.folder, "--upstream", f"http://{engine.address}") as up:
+        own.url = up.url
+        headers = {"x-api-key": KEYS["acme"], "x-hold": "1"}
+        with own.new_client().stream("POST", "/v1/completions", json={}, headers=headers) as response:
+            up.process.terminate()
+            eventually(lambda: not Address("127.0.0.1", httpx.URL(up.url).port).accepts())
+            time.sleep(1)
+            engine.release.set()
+            assert response.read() == b"first\nlast\n"
+        assert up.process.wait(30) == 0

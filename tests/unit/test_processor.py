@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import grpc
 import grpc_testing
@@ -9,6 +10,7 @@ import pytest
 
 from extproc.isolation import body
 from extproc.isolation.settings import Settings
+from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
@@ -32,7 +34,7 @@ class SynchronousServicer:
             async def write(self, reply):
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
-        asyncio.run(Processor(SECRET, Settings(), TENANTS).process(Stream()))
+        asyncio.run(Processor(SECRET, Settings(), SimpleNamespace(current=TENANTS), Metrics(SECRET)).process(Stream()))
         yield from replies
 
 

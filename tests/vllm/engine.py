@@ -9,7 +9,6 @@ import pytest
 
 from extproc.address import Address
 from extproc.local.child import Child, free_port
-from extproc.local.gateway import accepts
 from tests.common import ROOT
 
 VENV = ROOT / ".venv-vllm"
@@ -38,7 +37,7 @@ def real_vllm(folder, *flags):
     vllm = Child("vllm", command, env, folder / "vllm.log")
     try:
         url = f"http://{address}"
-        vllm.wait_until(lambda: accepts(address) and httpx.get(f"{url}/health", timeout=900).is_success, seconds=900)
+        vllm.wait_until(lambda: address.accepts() and httpx.get(f"{url}/health", timeout=900).is_success, seconds=900)
         yield url
     finally:
         vllm.stop(signal.SIGTERM, seconds=30)

@@ -1,0 +1,20 @@
+"""What `serve` was started with."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from extproc.address import Address
+from extproc.isolation.salt import Secret
+from extproc.isolation.settings import Settings
+
+
+@dataclass(frozen=True)
+class Config:
+    addresses: list[Address]
+    """One for each worker."""
+    secret: Secret
+    defaults: Settings
+    tenants_file: Path | None
+    engine_key: str | None = field(repr=False)
+    admin: Address | None
+    metrics_by_tenant: bool
