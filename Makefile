@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST_ENVOY := 1.36.4
 PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
 
-.PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes proto
+.PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-limits fuzz proto
 
 run: .venv/has-up  ## the gateway on port 8443 with a short demo; UPSTREAM=http://... puts it before a real vLLM
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -30,6 +30,17 @@ test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL names a running one
 	$(BIN)/pytest -v -s tests/vllm
 
+bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy
+	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm)
+
+bench-limits: .venv/has-dev  ## costly bodies, floods, open streams, many keys, workers and a soak
+	$(BIN)/python -m bench.limits
+
+fuzz: .venv/has-dev  ## the fast path against the reference, for ten minutes
+	$(BIN)/uv pip install --quiet --python $(BIN)/python atheris==3.0.0
+	mkdir -p build/fuzz
+	$(BIN)/python -m tests.fuzz build/fuzz -max_total_time=600 -artifact_prefix=build/
+
 proto: .venv/has-dev
 	$(BIN)/python -m grpc_tools.protoc -Iextproc/sidecar/wire=proto --python_out=. --pyi_out=. proto/ext_proc.proto
 
@@ -43,3 +54,8 @@ $(BIN)/pip:
 
 .venv-vllm/installed: tests/vllm/install.sh | .venv/has-dev
 	tests/vllm/install.sh $(BIN)/uv .venv-vllm
+
+.venv-litellm/installed: | .venv/has-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-litellm
+	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python 'litellm[proxy]==1.114.2'
+	@touch $@

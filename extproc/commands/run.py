@@ -32,6 +32,13 @@ state_option = option(
 )
 @option("--tenants", "tenants_file", type=PATH, help="The tenants file. Changes take effect without a restart.")
 @option("--secret-file", type=PATH, help="A file with the secret, in place of CACHE_SALT_SECRET.")
+@option(
+    "--upload-budget",
+    type=click.IntRange(32),
+    default=256,
+    metavar="MIB",
+    help="Large uploads in flight, for each worker.",
+)
 @workers_option
 @admin_option
 @by_tenant_option
@@ -40,6 +47,7 @@ def serve(
     listen: Address,
     tenants_file: Path | None,
     secret_file: Path | None,
+    upload_budget: int,
     workers: int,
     admin: Address | None,
     metrics_by_tenant: bool,
@@ -52,7 +60,18 @@ def serve(
 
     defaults = Settings().override((PREFIX + name, text) for name, text in given_settings(flags).items())
     secret, addresses = load_secret(secret_file), listen.for_workers(workers)
-    sidecar.serve(Config(addresses, secret, defaults, tenants_file, load_engine_key(), admin, metrics_by_tenant))
+    sidecar.serve(
+        Config(
+            addresses,
+            secret,
+            defaults,
+            tenants_file,
+            load_engine_key(),
+            admin,
+            metrics_by_tenant,
+            upload_budget * 2**20,
+        )
+    )
 
 
 @click.command()

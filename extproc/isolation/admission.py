@@ -1,6 +1,6 @@
 """Everything that can be settled from the headers, so that a stranger is refused before the upload."""
 
-from dataclasses import dataclass
+from msgspec import Struct
 
 from extproc.isolation.endpoints import Endpoint
 from extproc.isolation.identity import Identity, Tenants, identify
@@ -18,8 +18,7 @@ _REMOVED_HEADERS = frozenset(
 NO_BODY = (400, "no_body", "This endpoint needs a JSON object as its body.")
 
 
-@dataclass(frozen=True, slots=True)
-class Admission:
+class Admission(Struct, frozen=True):
     settings: Settings
     endpoint: Endpoint
     identity: Identity
@@ -62,8 +61,5 @@ def _check_body(request: Request, endpoint: Endpoint) -> int | None:
 
 
 def headers_to_remove(request: Request, identity: Identity) -> tuple[str, ...]:
-    return tuple(
-        name
-        for name in request.headers
-        if name in _REMOVED_HEADERS or name.startswith("x-cache-") or name == identity.user_header
-    )
+    named = _REMOVED_HEADERS | {identity.user_header} if identity.user_header else _REMOVED_HEADERS
+    return tuple([name for name in request.headers if name in named or name[:8] == "x-cache-"])

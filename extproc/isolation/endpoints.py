@@ -19,17 +19,25 @@ def is_on(flag: object) -> bool:
     return flag not in (None, False)
 
 
+def _is_given(value: object) -> bool:
+    return value is not None
+
+
+def _always(_value: object) -> bool:
+    return True
+
+
 _NO_OWNER_CHECK = "is not available here, because vLLM's response store has no owner check."
 _STORED_RESPONSES = (
     RefusedField(
         "previous_response_id",
-        lambda value: value is not None,
+        _is_given,
         f"previous_response_id {_NO_OWNER_CHECK} Send the whole conversation as input.",
     ),
     RefusedField("background", is_on, f"background {_NO_OWNER_CHECK} Wait for the response, or stream it."),
 )
 _PLUGIN_PROMPT = (
-    RefusedField("data", lambda _: True, "data is not available here: a plugin builds that prompt. Send input."),
+    RefusedField("data", _always, "data is not available here: a plugin builds that prompt. Send input."),
 )
 
 _MEDIA = ("messages", "input")

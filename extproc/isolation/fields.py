@@ -4,7 +4,7 @@ from typing import Any
 
 from extproc.isolation import salt
 from extproc.isolation.admission import Admission
-from extproc.isolation.endpoints import is_on
+from extproc.isolation.endpoints import ENDPOINTS, is_on
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.scope import Scope, session_id, with_session
@@ -16,6 +16,8 @@ DROPPED = (
     "vllm_xargs",  # can carry the two above
     "request_id",  # becomes a key in the response store
 )
+READ = ("cache_salt", "nvext", "use_beam_search", *{rule.name for each in ENDPOINTS for rule in each.refused})
+"""The fields whose values the rules read, besides those with media. The fast path parses no others."""
 _HOLDS_MEDIA = ("content", "output", "reasoning", "reasoning_content")
 
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope
@@ -12,8 +14,7 @@ from extproc.isolation.scope import Scope
 KEY_ID_LENGTH = 12
 
 
-@dataclass(frozen=True, slots=True)
-class Policy:
+class Policy(Struct, frozen=True):
     """What the tenants file says about one tenant."""
 
     scope: Scope = Scope.none
@@ -21,8 +22,7 @@ class Policy:
     disabled: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class Key:
+class Key(Struct, frozen=True):
     """Whom an API key stands for."""
 
     tenant: str
@@ -37,8 +37,7 @@ class Tenants:
     """By key_hash()."""
 
 
-@dataclass(frozen=True, slots=True)
-class Identity:
+class Identity(Struct, frozen=True):
     tenant: str
     user: str | None = None
     policy: Policy = Policy()

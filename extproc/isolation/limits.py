@@ -1,10 +1,36 @@
-"""What one body may cost."""
+"""What one body may cost. Parsed, a byte of JSON can take over twenty bytes of memory, so size alone is no bound."""
 
 from extproc.isolation.refusal import Refusal
 
 MAX_BODY_BYTES = 32 * 2**20
+MAX_COMMAS = 1_200_000
+"""A context of a million token ids fits."""
+MAX_PARTS = 300_000
+"""Objects, arrays and keys together."""
+
+_UNCOUNTED = bytes(set(range(256)) - set(b',:[{"'))
 
 
 def check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         raise Refusal(413, "too_large", "The body is over 32 MiB, as sent or with its salt added. Send less.")
+
+
+def check_complexity(body: bytes) -> None:
+    """Counts punctuation, before anything is parsed. This is only an estimate of cost: it gives the body no meaning."""
+    if len(body) <= 2 * MAX_PARTS or _within_limits(body.translate(None, _UNCOUNTED)):
+        return
+    # A prompt may hold any amount of code or JSON as text, so leave out what stands between quotes. That is sound only
+    # for UTF-8: in UTF-16 and UTF-32, which always hold a zero byte, a quote's byte can be half of another character.
+    if b"\0" not in body:
+        marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _UNCOUNTED)
+        strings_fit = marks.count(b'"') <= 2 * (MAX_COMMAS + MAX_PARTS + 1)
+        if strings_fit and _within_limits(b"".join(marks.replace(b'""', b"").split(b'"')[::2])):
+            return
+    limits = f"{MAX_PARTS:,} objects, arrays and keys, or over {MAX_COMMAS:,} values"
+    raise Refusal(400, "too_complex", f"The body has over {limits}. Split it into smaller requests.")
+
+
+def _within_limits(marks: bytes) -> bool:
+    commas = marks.count(b",")
+    return commas <= MAX_COMMAS and len(marks) - commas - marks.count(b'"') <= MAX_PARTS

@@ -1,19 +1,22 @@
 """What Envoy tells us about a request before its body."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 Headers = Mapping[str, Sequence[bytes]]
 
 
-@dataclass(frozen=True, slots=True)
-class Request:
-    headers: Headers = field(repr=False)
+class Request(Struct, frozen=True):
+    headers: Headers
     """Lower-case names, pseudo-headers included, with each value that came. A value need not be UTF-8."""
     has_body: bool
-    metadata: Mapping[str, object] = field(default_factory=dict, repr=False)
+    metadata: Mapping[str, object] = {}
     """Dynamic metadata of the filters before ours, by namespace."""
-    attributes: Mapping[str, object] = field(default_factory=dict, repr=False)
+    attributes: Mapping[str, object] = {}
+
+    def __repr__(self) -> str:
+        return "Request(...)"
 
     @property
     def path(self) -> bytes:

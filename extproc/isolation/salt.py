@@ -10,6 +10,7 @@ import base64
 import re
 import secrets
 from dataclasses import dataclass, field
+from functools import cache
 from urllib.parse import quote
 
 from cryptography.hazmat.primitives import hashes, hmac
@@ -33,9 +34,14 @@ class Secret:
         return cls(bytes.fromhex(text.strip()))
 
     def sign(self, text: str) -> bytes:
-        mac = hmac.HMAC(self._key, hashes.SHA256())
+        mac = _keyed(self._key).copy()
         mac.update(text.encode())
         return mac.finalize()
+
+
+@cache
+def _keyed(key: bytes) -> hmac.HMAC:
+    return hmac.HMAC(key, hashes.SHA256())  # to copy it is several times quicker than to make it
 
 
 def message(deployment: str, scope: Scope, identity: Identity, session: str | None) -> str:
@@ -61,7 +67,9 @@ def derive(secret: Secret, deployment: str, scope: Scope, identity: Identity, se
     if scope is Scope.none:
         return None
     if scope is Scope.request:
-        raw = secrets.token_bytes(32)
-    else:
-        raw = secret.sign(message(deployment, scope, identity, session))
+        return _encode(secrets.token_bytes(32))
+    return _encode(secret.sign(message(deployment, scope, identity, session)))
+
+
+def _encode(raw: bytes) -> str:
     return base64.urlsafe_b64encode(raw).rstrip(b"=").decode()

@@ -1,12 +1,14 @@
 """Scopes, and how the listener's, the tenant's and the client's choices combine."""
 
-from dataclasses import dataclass
 from enum import IntEnum
+
+from msgspec import Struct
 
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 
 MAX_SESSION_BYTES = 256
+_WISH_HEADERS = frozenset(("x-cache-scope", "x-cache-session", "x-cache-store"))
 
 
 class Scope(IntEnum):
@@ -25,8 +27,7 @@ class Scope(IntEnum):
         return cls[word]
 
 
-@dataclass(frozen=True, slots=True)
-class Wishes:
+class Wishes(Struct, frozen=True):
     """What the client's x-cache-* headers ask for."""
 
     scope: Scope = Scope.none
@@ -35,6 +36,8 @@ class Wishes:
 
 
 def read_wishes(request: Request) -> Wishes:
+    if _WISH_HEADERS.isdisjoint(request.headers):
+        return Wishes()
     scope = _header(request, "x-cache-scope") or "none"
     session = _header(request, "x-cache-session")
     store = _header(request, "x-cache-store") or "true"

@@ -18,3 +18,5 @@ class Config:
     engine_key: str | None = field(repr=False)
     admin: Address | None
     metrics_by_tenant: bool
+    upload_budget: int
+    """Bytes, for each worker."""

@@ -1,6 +1,7 @@
 """Translates between Envoy's messages and our values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import cast
 
 from extproc.isolation.admission import NO_BODY
@@ -11,21 +12,23 @@ from extproc.isolation.scope import Scope
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 
 NAMESPACE = "saltgate"
+_BUFFERED = wire.ProtocolConfiguration.BUFFERED
 
 
 def read_headers(data: bytes) -> tuple[Request, bool]:
     """The request, and whether Envoy is in the one mode in which it waits for us and sends the body whole."""
     message = wire.ProcessingRequest.FromString(data)
+    head, attributes = message.request_headers, message.attributes
     headers: dict[str, list[bytes]] = {}
-    for header in message.request_headers.headers.headers:
+    for header in head.headers.headers[:]:  # a slice is quicker to go through
         headers.setdefault(header.key, []).append(header.raw_value)
     request = Request(
         headers,
-        has_body=not message.request_headers.end_of_stream,
+        has_body=not head.end_of_stream,
         metadata=message.metadata_context.filter_metadata,
-        attributes=cast(Mapping[str, object], message.attributes.get("envoy.filters.http.ext_proc", {})),
+        attributes=cast("Mapping[str, object]", attributes["envoy.filters.http.ext_proc"]) if attributes else {},
     )
-    buffered = message.protocol_config.request_body_mode == wire.ProtocolConfiguration.BUFFERED
+    buffered = message.protocol_config.request_body_mode == _BUFFERED
     return request, buffered and bool(headers) and not message.observability_mode
 
 
@@ -37,7 +40,8 @@ def read_body(data: bytes) -> bytes:
     return message.request_body.body
 
 
-def headers_reply(remove: Iterable[str], engine_key: str | None) -> bytes:
+@lru_cache(64)
+def headers_reply(remove: tuple[str, ...], engine_key: str | None) -> bytes:
     reply = wire.ProcessingResponse()
     mutation = reply.request_headers.response.header_mutation
     mutation.remove_headers.extend(remove)
@@ -46,17 +50,30 @@ def headers_reply(remove: Iterable[str], engine_key: str | None) -> bytes:
     return reply.SerializeToString()
 
 
-def body_reply(body: bytes) -> bytes:
-    reply = wire.ProcessingResponse()
+def body_reply(body: bytes, identity: Identity, scope: Scope | None) -> bytes:
+    """The new body, its length and the marker, in one message."""
+    reply = wire.ProcessingResponse.FromString(_blank_body_reply(identity.tenant, identity.key_id, scope))
     response = reply.request_body.response
     response.body_mutation.body = body
-    _set(response.header_mutation, {"content-length": str(len(body))})
+    response.header_mutation.set_headers[0].header.raw_value = b"%d" % len(body)
     return reply.SerializeToString()
 
 
-def marker(identity: Identity, scope: Scope | None) -> bytes:
-    """What the gates look for. Append it to a reply: protobuf merges messages that are joined."""
-    values = {"tenant": identity.tenant, "scope": None if scope is None else scope.name, "key": identity.key_id}
+@lru_cache(4096)
+def _blank_body_reply(tenant: str, key_id: str | None, scope: Scope | None) -> bytes:
+    reply = wire.ProcessingResponse.FromString(_marker(tenant, key_id, scope))
+    _set(reply.request_body.response.header_mutation, {"content-length": ""})
+    return reply.SerializeToString()
+
+
+def marked(reply: bytes, identity: Identity) -> bytes:
+    """For a request without a body. protobuf merges messages that are joined."""
+    return reply + _marker(identity.tenant, identity.key_id, None)
+
+
+def _marker(tenant: str, key_id: str | None, scope: Scope | None) -> bytes:
+    """What the gates look for."""
+    values = {"tenant": tenant, "scope": None if scope is None else scope.name, "key": key_id}
     reply = wire.ProcessingResponse()
     reply.dynamic_metadata[NAMESPACE] = {"admitted": True, **{name: text for name, text in values.items() if text}}
     return reply.SerializeToString()

@@ -1,14 +1,13 @@
 """Follows changes to the tenants file."""
 
 import asyncio
-import gc
 from collections.abc import Callable
 from pathlib import Path
 
 from extproc import tenants
 from extproc.isolation.identity import Tenants
 from extproc.problem import Problem
-from extproc.sidecar.helper import new_helper
+from extproc.sidecar.helper import collector_paused, new_helper
 from extproc.sidecar.log import log, log_fault
 
 _POLL_SECONDS = 0.1
@@ -66,8 +65,5 @@ async def _load_aside(path: Path) -> Tenants:
 
 
 def _load_quickly(path: Path) -> Tenants:
-    gc.disable()  # on a large file the collector would take most of the time
-    try:
+    with collector_paused():
         return tenants.load(path)
-    finally:
-        gc.enable()

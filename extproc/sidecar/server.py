@@ -11,12 +11,14 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from extproc.address import Address
 from extproc.problem import Problem
-from extproc.sidecar import admin
+from extproc.sidecar import admin, tuning
+from extproc.sidecar.budget import Budget
 from extproc.sidecar.config import Config
-from extproc.sidecar.log import log
+from extproc.sidecar.log import log, log_fault
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor, Stream
 from extproc.sidecar.reload import TenantsFile
+from extproc.sidecar.rewriter import Rewriter
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _OPTIONS = (
@@ -38,19 +40,30 @@ class Worker:
         self.index = index
         self.metrics = Metrics(config.secret, config.metrics_by_tenant)
         self.tenants = TenantsFile(config.tenants_file, self.metrics.failed_reloads.inc)
-        self.processor = Processor(config.secret, config.defaults, self.tenants, self.metrics, config.engine_key)
+        self.processor = Processor(
+            config.defaults,
+            self.tenants,
+            Rewriter(config.secret),
+            Budget(config.upload_budget),
+            self.metrics,
+            config.engine_key,
+        )
         self.calls: set[asyncio.Task[Any] | None] = set()
         if index == 0 and not config.tenants_file and config.defaults.tenant is None:
             log("warning", "no_tenants_file", message="Without --tenants no API key is valid.")
 
     def run(self, on_stop: Callable[[int], None]) -> None:
         """Until SIGTERM, which drains, or SIGINT, which doesn't."""
+        tuning.apply()
         uvloop.run(self._run(on_stop))
 
-    async def _process(self, _requests: object, stream: Stream) -> None:
+    async def _process(self, _requests: object, stream: Stream) -> bytes:
         self.calls.add(task := asyncio.current_task())
         try:
-            await self.processor.process(stream)
+            return await self.processor.process(stream)
+        except Exception as error:  # gRPC would send the exception's text, and Envoy would log it
+            log_fault(error)
+            raise RuntimeError("saltgate failed") from None
         finally:
             self.calls.discard(task)
 
@@ -58,7 +71,7 @@ class Worker:
         signals: asyncio.Queue[int] = asyncio.Queue()
         for each in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(each, signals.put_nowait, each)
-        follower = asyncio.create_task(self.tenants.follow())
+        chores = [asyncio.create_task(each) for each in (self.tenants.follow(), tuning.keep_trimming())]
         address = self.config.addresses[self.index]
         server, checks = await self._listen(address)
         if self.index == 0 and self.config.admin:
@@ -69,13 +82,15 @@ class Worker:
         if signum == signal.SIGTERM:
             await self._drain(checks)
         await server.stop(_LAST_CALLS_SECONDS)
-        follower.cancel()
+        for chore in chores:
+            chore.cancel()
 
     async def _listen(self, address: Address) -> tuple[Any, Any]:
         server = grpc.aio.server(options=_OPTIONS)
-        server.add_registered_method_handlers(
-            SERVICE, {"Process": grpc.stream_stream_rpc_method_handler(self._process)}
-        )
+        # The method streams both ways, and the processor writes its first reply itself. Declared like this, the last
+        # reply and the end of the call leave in one write.
+        handler = grpc.stream_unary_rpc_method_handler(self._process)
+        server.add_registered_method_handlers(SERVICE, {"Process": handler})
         checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checks, server)
         try:

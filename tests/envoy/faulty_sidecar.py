@@ -3,6 +3,8 @@
 import asyncio
 import sys
 
+import grpc
+
 from extproc.cli import main
 from extproc.isolation import body
 from extproc.sidecar import messages
@@ -24,7 +26,7 @@ async def hangs(_self, _stream):
 
 
 async def breaks_the_call(_self, _stream):
-    raise RuntimeError
+    raise RuntimeError("a private matter")
 
 
 def quotes_the_body(content, *_):
@@ -37,4 +39,6 @@ if __name__ == "__main__":
         body.rewrite = quotes_the_body
     else:
         Processor.process = globals()[fault]
+        # Only a streaming handler can end its call without a reply.
+        grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
     main()

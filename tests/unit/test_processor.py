@@ -10,8 +10,10 @@ import pytest
 
 from extproc.isolation import body
 from extproc.isolation.settings import Settings
+from extproc.sidecar.budget import Budget
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor
+from extproc.sidecar.rewriter import Rewriter
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
 from tests.people import HASHES, bearer
@@ -34,8 +36,11 @@ class SynchronousServicer:
             async def write(self, reply):
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
-        asyncio.run(Processor(SECRET, Settings(), SimpleNamespace(current=TENANTS), Metrics(SECRET)).process(Stream()))
-        yield from replies
+        budget = Budget(2**25)
+        processor = Processor(Settings(), SimpleNamespace(current=TENANTS), Rewriter(SECRET), budget, Metrics(SECRET))
+        last_reply = asyncio.run(processor.process(Stream()))
+        budget.take("acme", 2**25)  # however the call ended, all that it reserved is free again
+        yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]
 
 
 def call(*requests, replies, metadata=(), close=False):
