@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_ENVOY := 1.36.4
-PYTEST := $(BIN)/pytest -q -n 4 --dist worksteal
+PYTEST := $(BIN)/pytest -q -n 5 --dist worksteal
 
 .PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-limits fuzz proto
 

@@ -3,12 +3,12 @@
 from extproc.isolation.refusal import Refusal
 
 MAX_BODY_BYTES = 32 * 2**20
-MAX_COMMAS = 1_200_000
+MAX_COMMAS = 1_100_000
 """A context of a million token ids fits."""
-MAX_PARTS = 300_000
-"""Objects, arrays and keys together."""
+MAX_PARTS = 270_000
+"""Objects, arrays and strings together, keys among them."""
 
-_UNCOUNTED = bytes(set(range(256)) - set(b',:[{"'))
+_UNCOUNTED = bytes(set(range(256)) - set(b',[{"'))
 
 
 def check_size(size: int) -> None:
@@ -24,13 +24,12 @@ def check_complexity(body: bytes) -> None:
     # for UTF-8: in UTF-16 and UTF-32, which always hold a zero byte, a quote's byte can be half of another character.
     if b"\0" not in body:
         marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _UNCOUNTED)
-        strings_fit = marks.count(b'"') <= 2 * (MAX_COMMAS + MAX_PARTS + 1)
-        if strings_fit and _within_limits(b"".join(marks.replace(b'""', b"").split(b'"')[::2])):
+        if marks.count(b'"') <= 2 * MAX_PARTS and _within_limits(b'""'.join(marks.split(b'"')[::2])):
             return
-    limits = f"{MAX_PARTS:,} objects, arrays and keys, or over {MAX_COMMAS:,} values"
+    limits = f"{MAX_PARTS:,} objects, arrays and strings, or over {MAX_COMMAS:,} values"
     raise Refusal(400, "too_complex", f"The body has over {limits}. Split it into smaller requests.")
 
 
 def _within_limits(marks: bytes) -> bool:
     commas = marks.count(b",")
-    return commas <= MAX_COMMAS and len(marks) - commas - marks.count(b'"') <= MAX_PARTS
+    return commas <= MAX_COMMAS and len(marks) - commas - marks.count(b'"') // 2 <= MAX_PARTS

@@ -4,6 +4,7 @@ A request reserves its bytes at the headers message, before Envoy has buffered t
 """
 
 import asyncio
+import time
 from dataclasses import dataclass, field
 
 from extproc.isolation.limits import MAX_BODY_BYTES
@@ -11,7 +12,7 @@ from extproc.isolation.refusal import Refusal
 
 MIB = 2**20
 SMALL_BYTES = MIB
-_PATIENCE_SECONDS = 1
+_PATIENCE_SECONDS = 0.2  # no longer, because Envoy buffers the upload meanwhile
 
 
 @dataclass
@@ -52,11 +53,12 @@ class Budget:
 
     async def take_unknown(self, tenant: str) -> int:
         """A chunked upload counts as the largest. Most are small and soon gone, so it waits a moment for room."""
-        for _ in range(50):
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
             try:
                 self.take(tenant, MAX_BODY_BYTES)
                 return MAX_BODY_BYTES
             except Refusal:
-                await asyncio.sleep(_PATIENCE_SECONDS / 50)
-        self.take(tenant, MAX_BODY_BYTES)
-        return MAX_BODY_BYTES
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.003)

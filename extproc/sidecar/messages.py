@@ -12,6 +12,13 @@ from extproc.isolation.scope import Scope
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 
 NAMESPACE = "saltgate"
+_FRAME_FROM_BYTES = 64 * 1024
+_BODY_FIELDS = (
+    wire.BodyMutation.BODY_FIELD_NUMBER,
+    wire.CommonResponse.BODY_MUTATION_FIELD_NUMBER,
+    wire.BodyResponse.RESPONSE_FIELD_NUMBER,
+    wire.ProcessingResponse.REQUEST_BODY_FIELD_NUMBER,
+)
 _BUFFERED = wire.ProtocolConfiguration.BUFFERED
 
 
@@ -54,9 +61,24 @@ def body_reply(body: bytes, identity: Identity, scope: Scope | None) -> bytes:
     """The new body, its length and the marker, in one message."""
     reply = wire.ProcessingResponse.FromString(_blank_body_reply(identity.tenant, identity.key_id, scope))
     response = reply.request_body.response
-    response.body_mutation.body = body
     response.header_mutation.set_headers[0].header.raw_value = b"%d" % len(body)
-    return reply.SerializeToString()
+    if len(body) < _FRAME_FROM_BYTES:
+        response.body_mutation.body = body
+        return reply.SerializeToString()
+    return b"".join((reply.SerializeToString(), _body_frame(len(body)), body))
+
+
+def _body_frame(size: int) -> bytes:
+    """What precedes a body on the wire, as request_body.response.body_mutation.body. It spares three copies of it."""
+    frame = b""
+    for number in _BODY_FIELDS:
+        rest = size + len(frame)
+        # Wire type 2, then the length as a varint of four bytes, which holds up to 256 MiB.
+        frame = (
+            bytes((number << 3 | 2, rest & 127 | 128, rest >> 7 & 127 | 128, rest >> 14 & 127 | 128, rest >> 21))
+            + frame
+        )
+    return frame
 
 
 @lru_cache(4096)

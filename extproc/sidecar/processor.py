@@ -110,7 +110,9 @@ class Processor:
     async def _on_body(self, content: bytes, admission: Admission, call: Call) -> bytes:
         started = perf_counter()
         self.metrics.body_bytes.observe(len(content))
-        rewritten = await self.rewriter.rewrite(content, admission)
+        job = self.rewriter.rewrite(content, admission)
+        del content  # up to 32 MiB, which must not be held here while a helper works on its own copy
+        rewritten = await job
         call.scope = rewritten.scope
         for name in rewritten.dropped:
             self.metrics.dropped.labels(name).inc()

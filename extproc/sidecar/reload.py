@@ -7,7 +7,7 @@ from pathlib import Path
 from extproc import tenants
 from extproc.isolation.identity import Tenants
 from extproc.problem import Problem
-from extproc.sidecar.helper import collector_paused, new_helper
+from extproc.sidecar.helper import Helper
 from extproc.sidecar.log import log, log_fault
 
 _POLL_SECONDS = 0.1
@@ -21,7 +21,7 @@ class TenantsFile:
         self._path = path
         self._on_failure = on_failure
         self._loaded = _stamp(path) if path else ()
-        self.current = _load_quickly(path) if path else Tenants()
+        self.current = tenants.load(path) if path else Tenants()
 
     async def follow(self) -> None:
         seen = self._loaded
@@ -57,13 +57,8 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 async def _load_aside(path: Path) -> Tenants:
-    helper = new_helper()
+    helper = Helper()
     try:
-        return await asyncio.wrap_future(helper.submit(_load_quickly, path))
+        return await helper.run(tenants.load, path)
     finally:
-        helper.shutdown(wait=False)
-
-
-def _load_quickly(path: Path) -> Tenants:
-    with collector_paused():
-        return tenants.load(path)
+        helper.release()

@@ -55,7 +55,10 @@ class Worker:
     def run(self, on_stop: Callable[[int], None]) -> None:
         """Until SIGTERM, which drains, or SIGINT, which doesn't."""
         tuning.apply()
-        uvloop.run(self._run(on_stop))
+        try:
+            uvloop.run(self._run(on_stop))
+        finally:
+            self.processor.rewriter.helper.release()
 
     async def _process(self, _requests: object, stream: Stream) -> bytes:
         self.calls.add(task := asyncio.current_task())

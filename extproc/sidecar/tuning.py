@@ -6,25 +6,32 @@ import os
 import sys
 from contextlib import suppress
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _libc = ctypes.CDLL(None)
+_is_glibc = hasattr(_libc, "malloc_trim")
 
 
 def apply() -> None:
     """Call it before gRPC starts its threads, which inherit the scheduling policy."""
     if sys.platform == "linux":
-        # A request hops between gRPC's threads a dozen times. Under this policy a woken thread lets the running one
-        # finish its work, which spares most of the context switches.
+        # A request hops between gRPC's threads many times. Under this policy a woken thread lets the running one
+        # finish its work, which spares context switches.
         with suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    if hasattr(_libc, "malloc_trim"):
-        # Copies of a mid-sized body reuse memory, without a page fault for each 4 KiB. Large ones go straight back.
-        _libc.mallopt(_M_MMAP_THRESHOLD, 4 * 2**20)
-        _libc.mallopt(_M_TRIM_THRESHOLD, 32 * 2**20)
+    if _is_glibc:
+        # A body is copied several times. Reusing freed memory spares a page fault for each 4 KiB of each copy.
+        _libc.mallopt(_M_MMAP_MAX, 0)
+        _libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
+        _libc.mallopt(_M_ARENA_MAX, 1)  # trim() can't shrink the other arenas
+
+
+def trim() -> None:
+    """Gives freed memory back to the system, from another thread."""
+    if _is_glibc:
+        asyncio.get_running_loop().run_in_executor(None, _libc.malloc_trim, 0)
 
 
 async def keep_trimming() -> None:
-    """glibc holds on to what a burst of uploads has freed, until it is asked."""
-    while hasattr(_libc, "malloc_trim"):
+    while True:
         await asyncio.sleep(5)
-        await asyncio.to_thread(_libc.malloc_trim, 0)
+        trim()

@@ -15,8 +15,9 @@ framings = pytest.mark.parametrize("chunked", [False, True], ids=["with a length
 
 def send(site, size, version, chunked, path="/v1/completions"):
     body = b'{"prompt":"' + b"x" * (size - 13) + b'"}'
-    content = (body[start : start + 16000] for start in range(0, size, 16000)) if chunked else body
-    response = site.post(path, content, client=site.new_client(http2=version == "HTTP/2"))
+    content = (body[start : start + 16000] for start in range(0, size, 16000))
+    length = {} if chunked else {"content-length": str(size)}
+    response = site.post(path, content, headers=length, client=site.new_client(http2=version == "HTTP/2"))
     assert response.http_version == version
     return response
 

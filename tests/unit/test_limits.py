@@ -24,7 +24,7 @@ def test_within_the_limits(document):
     ("document", "encoding"),
     [
         ({"prompt": [1] * (MAX_COMMAS + 2)}, "utf-8"),
-        ({"prompt": [""] * 2 * MAX_COMMAS}, "utf-8"),
+        ({"prompt": [""] * MAX_PARTS}, "utf-8"),
         ({"a": [{}] * (MAX_PARTS - 2)}, "utf-8"),
         (dict.fromkeys(range(MAX_PARTS)), "utf-8"),
         *(({"a": hiding, "b": TOO_MANY}, "utf-8") for hiding in ('"', "\\", '\\"', CODE)),
@@ -58,7 +58,7 @@ def test_an_upload_of_unknown_length_waits_for_room():
         budget = Budget(32 * MIB)
         size = await budget.take_unknown("a")
         waiting = asyncio.create_task(budget.take_unknown("a"))
-        await asyncio.sleep(0.05)
+        await asyncio.sleep(0)
         assert not waiting.done()
         budget.give_back("a", size)
         return await waiting

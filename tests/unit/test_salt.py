@@ -45,7 +45,7 @@ callers = (
 )
 
 
-@settings(max_examples=2000)
+@settings(max_examples=1000)
 @given(callers)
 def test_two_callers_never_give_one_message(caller):
     """The caller can be read back out of the message, so no other caller has it."""

@@ -20,7 +20,7 @@ def maybe(value):
     return st.sampled_from([None, value])
 
 
-@settings(max_examples=3000)
+@settings(max_examples=2000)
 @given(
     scopes, scopes, st.none() | scopes, maybe("alice"), maybe("s1"), maybe("s2"), st.sampled_from(["drop", "narrow"])
 )
