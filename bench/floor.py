@@ -1,0 +1,45 @@
+"""The floor: a grpcio processor that does nothing. It hands the body back as it came, with the marker.
+
+`floor.py tuned serve ...` runs it on saltgate's own server, so all that differs is the work on each request.
+`floor.py stock serve ...` runs it as one would first write it for grpc.aio and uvloop.
+"""
+
+import sys
+
+import grpc
+
+from extproc.cli import main
+from extproc.isolation.identity import Identity
+from extproc.sidecar import messages, tuning
+from extproc.sidecar.processor import Processor, Stream
+from extproc.sidecar.wire import ext_proc_pb2 as wire
+
+_ANYONE = Identity("anyone")
+_CONTINUE = wire.ProcessingResponse(request_headers={}).SerializeToString()
+_MARKED = wire.ProcessingResponse(dynamic_metadata={"saltgate": {"admitted": True}}).SerializeToString()
+
+
+async def _receive(stream: Stream) -> bytes:
+    await stream.read()
+    await stream.write(_CONTINUE)
+    message = await stream.read()
+    return wire.ProcessingRequest.FromString(message).request_body.body if isinstance(message, bytes) else b""
+
+
+async def tuned(_self: Processor, stream: Stream) -> bytes:
+    return messages.body_reply(await _receive(stream), _ANYONE, None)
+
+
+async def stock(_self: Processor, stream: Stream) -> None:
+    reply = wire.ProcessingResponse.FromString(_MARKED)
+    reply.request_body.response.body_mutation.body = await _receive(stream)
+    await stream.write(reply.SerializeToString())
+
+
+if __name__ == "__main__":
+    kind = sys.argv.pop(1)
+    Processor.process = globals()[kind]  # type: ignore[method-assign]
+    if kind == "stock":
+        grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
+        tuning.apply = lambda: None
+    main()

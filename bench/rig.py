@@ -1,0 +1,135 @@
+"""The front ends that are measured. Each stands behind an Envoy of its own that runs envoy/envoy.yaml, on loopback."""
+
+import json
+import os
+import ssl
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from extproc import keys
+from extproc.address import Address
+from extproc.isolation.identity import Key
+from extproc.local.child import Child, free_port
+from extproc.local.gateway import PYTHON, Gateway, find_envoy
+from extproc.local.listener import EnvoyConfig
+from extproc.local.state import State
+from extproc.local.upstream import Upstream
+
+HERE = Path(__file__).parent
+KEY, OTHER_KEY = "sk-bench-acme", "sk-bench-globex"
+
+
+class Rig(Gateway):
+    def __init__(self) -> None:
+        folder = tempfile.TemporaryDirectory(prefix="saltgate-bench-")
+        super().__init__(State(Path(folder.name)), logs=Path(folder.name))
+        self.enter_context(folder)
+        self.state.prepare()
+        keys.add(self.state.tenants, KEY, Key("acme"))
+        keys.add(self.state.tenants, OTHER_KEY, Key("globex"))
+        self.fronts: list[Child] = []
+
+    def instant_engine(self) -> str:
+        port, config = free_port(), self.sockets / "engine.yaml"
+        config.write_text((HERE / "engine.yaml").read_text().replace("PORT", str(port)))
+        self._server("engine", [find_envoy(), "-c", config, "--disable-hot-restart", "--concurrency", 1], port)
+        return f"http://127.0.0.1:{port}"
+
+    def saltgate(self, engine: str, workers: int = 1) -> Self:
+        self.fronts.append(self.start_sidecar(workers=workers))
+        return self._envoy(EnvoyConfig(), engine)
+
+    def floor(self, engine: str, kind: str = "tuned") -> Self:
+        self.fronts.append(self.start_sidecar(program=[HERE / "floor.py", kind]))
+        return self._envoy(EnvoyConfig(), engine)
+
+    def envoy_alone(self, engine: str) -> Self:
+        config = EnvoyConfig()
+        del config.manager["http_filters"][:-1]
+        cluster = config.cluster("vllm")
+        del cluster["health_checks"]
+        for options in cluster["typed_extension_protocol_options"].values():
+            del options["http_filters"]
+        return self._envoy(config, engine)
+
+    def fastapi(self, engine: str) -> Self:
+        port = free_port()
+        command = [*PYTHON, "-m", "uvicorn", "--app-dir", HERE, "fastapi_front:app", "--port", port, "--no-access-log"]
+        self.fronts.append(self._server("fastapi", command, port, ENGINE_URL=engine, KEY=KEY))
+        return self.envoy_alone(f"http://127.0.0.1:{port}")
+
+    def litellm(self, engine: str, program: Path) -> Self:
+        port, config = free_port(), self.sockets / "litellm.yaml"
+        model = {"model_name": "m", "litellm_params": {"model": "hosted_vllm/m", "api_base": f"{engine}/v1"}}
+        config.write_text(json.dumps({"model_list": [model], "general_settings": {"master_key": KEY}}))
+        command = [program, "--config", config, "--host", "127.0.0.1", "--port", port]
+        offline = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_LOG": "ERROR"}
+        self.fronts.append(self._server("litellm", command, port, **offline))
+        return self.envoy_alone(f"http://127.0.0.1:{port}")
+
+    def _server(self, name: str, command: list[object], port: int, **env: str) -> Child:
+        child = self.start(name, command, os.environ | env)
+        child.wait_until(Address("127.0.0.1", port).accepts, seconds=180)
+        return child
+
+    def _envoy(self, config: EnvoyConfig, upstream: str) -> Self:
+        config.set_upstream(Upstream.parse(upstream))
+        self.start_envoy(config, Address("127.0.0.1", free_port()))
+        self.tls = ssl.create_default_context(cafile=self.state.ca)
+        return self
+
+    def processes(self, envoy: bool = True) -> list[psutil.Process]:
+        roots = [psutil.Process(child.process.pid) for child in (*self.fronts, *[self.envoy] * envoy)]
+        return [process for root in roots for process in (root, *root.children(recursive=True))]
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(process.cpu_times()[:2]) for process in self.processes())
+
+    def megabytes(self, envoy: bool = True) -> float:
+        total = 0
+        for process in self.processes(envoy):
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_info().rss
+        return total / 1e6
+
+    @contextmanager
+    def sampling(self) -> Iterator[list[tuple[float, float]]]:
+        """Megabytes without and with Envoy, every few milliseconds."""
+        samples: list[tuple[float, float]] = []
+        stop, envoy = threading.Event(), psutil.Process(self.envoy.process.pid)
+
+        def sample() -> None:
+            for number in count():
+                if number % 100 == 0:  # a helper may have started
+                    fronts = self.processes(envoy=False)
+                ours = sum(process.memory_info().rss for process in fronts) / 1e6
+                samples.append((ours, ours + envoy.memory_info().rss / 1e6))
+                if stop.wait(0.002):
+                    return
+
+        with ThreadPoolExecutor(1) as pool:
+            sampler = pool.submit(sample)
+            time.sleep(0.05)
+            try:
+                yield samples
+            finally:
+                stop.set()
+            sampler.result()
+
+    def reset_peak(self) -> None:
+        for process in self.processes():
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+
+    def peak_megabytes(self) -> float:
+        """The kernel's high-water marks added up. They need not coincide, so this errs on the high side."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self.processes())
+        return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6

@@ -1,0 +1,119 @@
+"""`make bench`: each front end on each body, interleaved, so that drift in the machine hits all alike."""
+
+import random
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+
+import click
+from matplotlib.figure import Figure
+
+from bench.bodies import BODIES
+from bench.rig import Rig
+from bench.wrk import Run, load
+
+ALONE, FLOOR, STOCK, SALTGATE, FASTAPI = "Envoy alone", "no-op, tuned", "no-op, stock", "saltgate", "FastAPI"
+COLOURS = {
+    ALONE: "#9ca3af",
+    FLOOR: "#009e73",
+    STOCK: "#56b4e9",
+    SALTGATE: "#0072b2",
+    FASTAPI: "#e69f00",
+    "LiteLLM": "#d55e00",
+}
+
+
+@dataclass(frozen=True)
+class Round:
+    busy: Run
+    single: Run
+    """One connection, so that latency holds no queueing."""
+    peak_megabytes: float
+
+
+Results = dict[str, dict[str, list[Round]]]
+
+
+@click.command()
+@click.option("--rounds", default=5)
+@click.option("--seconds", default=3)
+@click.option("--body", "names", multiple=True, type=click.Choice(list(BODIES)), default=list(BODIES))
+@click.option("--litellm", type=click.Path(exists=True, path_type=Path), help="LiteLLM's command, in its own venv.")
+@click.option("--plot", type=click.Path(path_type=Path), default="build/speed.svg")
+def main(rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None, plot: Path) -> None:
+    results: Results = defaultdict(lambda: defaultdict(list))
+    with ExitStack() as stack:
+
+        def new() -> Rig:
+            return stack.enter_context(Rig())
+
+        engine = new().instant_engine()
+        rigs = {ALONE: new().envoy_alone(engine), FLOOR: new().floor(engine), STOCK: new().floor(engine, "stock")}
+        rigs[SALTGATE] = new().saltgate(engine)
+        rigs |= {FASTAPI: new().fastapi(engine), **({"LiteLLM": new().litellm(engine, litellm)} if litellm else {})}
+        for name in names:
+            for front, rig in rigs.items():
+                results[name][front] = []
+                load(rig, *BODIES[name], 8, seconds)  # warms up
+            for number in range(rounds):
+                click.echo(f"{name}: round {number + 1} of {rounds}", err=True)
+                for front, rig in random.sample(list(rigs.items()), len(rigs)):
+                    rig.reset_peak()
+                    busy = load(rig, *BODIES[name], 8, seconds)
+                    results[name][front].append(Round(busy, load(rig, *BODIES[name], 1, 1), rig.peak_megabytes()))
+    click.echo(table(results))
+    plot.parent.mkdir(exist_ok=True)
+    draw(results).savefig(plot, metadata={"Date": None})
+
+
+def _spread(values: list[float], digits: int) -> str:
+    return f"{median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def _ratios(ours: list[Round], theirs: list[Round]) -> list[float]:
+    return [a.busy.rate / b.busy.rate for a, b in zip(ours, theirs, strict=True)]
+
+
+def table(results: Results) -> str:
+    lines = [
+        "| Body | Front end | Requests/s | saltgate ÷ this | Added p50 ms | Added p99 ms | CPU ms each | Peak MB |",
+        "|---|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    for name, fronts in results.items():
+        for front, rounds in fronts.items():
+            pairs = list(zip(rounds, fronts[ALONE], strict=True))
+            cells = [
+                name if front == ALONE else "",
+                f"**{front}**" if front == SALTGATE else front,
+                _spread([each.busy.rate for each in rounds], 0),
+                "" if front == SALTGATE else _spread(_ratios(fronts[SALTGATE], rounds), 2),
+                "" if front == ALONE else f"{median(a.single.p50 - b.single.p50 for a, b in pairs):.2f}",
+                "" if front == ALONE else f"{median(a.single.p99 - b.single.p99 for a, b in pairs):.1f}",
+                f"{median(each.busy.cpu_ms for each in rounds):.2f}",
+                f"{max(each.peak_megabytes for each in rounds):.0f}",
+            ]
+            lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def draw(results: Results) -> Figure:
+    figure = Figure(figsize=(8, 0.8 + 0.55 * len(results)), layout="constrained")
+    axes = figure.subplots()
+    for front in next(iter(results.values())):
+        rates = [[each.busy.rate for each in fronts[front]] for fronts in results.values()]
+        spread = [[median(each) - min(each) for each in rates], [max(each) - median(each) for each in rates]]
+        rows = [row + 0.1 * (list(COLOURS).index(front) - 2.5) for row in range(len(rates))]
+        axes.errorbar(list(map(median, rates)), rows, xerr=spread, fmt="o", color=COLOURS[front], label=front)
+    axes.set(xscale="log", xlabel="requests a second (median and range; log scale)")
+    axes.set_yticks(range(len(results)), list(results))
+    axes.invert_yaxis()
+    axes.grid(axis="x", alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside upper center", ncols=6, columnspacing=0.8, handletextpad=0.1, frameon=False)
+    return figure
+
+
+if __name__ == "__main__":
+    main()
