@@ -28,7 +28,7 @@ test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
 	.ci/with-conda 'kubernetes-server kubernetes-client etcd kustomize' $(BIN)/pytest -v tests/kubernetes
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL names a running one
-	$(BIN)/pytest -v -s tests/vllm
+	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector')
 
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm)

@@ -18,7 +18,7 @@ drain() {
 }
 
 envoy --config-path "${ENVOY_CONFIG:-/etc/envoy/envoy.yaml}" --disable-hot-restart --log-level warn \
-  --drain-strategy immediate --file-flush-interval-msec 500 "$@" &
+  --drain-strategy immediate --drain-time-s 1 --file-flush-interval-msec 500 "$@" &
 pid=$!
 trap drain TERM
 wait "$pid" || wait "$pid"  # a signal interrupts the first

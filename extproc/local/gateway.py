@@ -101,7 +101,8 @@ class Gateway(ExitStack):
         self.admin = httpx.Client(transport=httpx.HTTPTransport(uds=admin.host), base_url="http://envoy")
         self.callback(self.admin.close)
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
-        command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *flags)
+        draining = ("--drain-strategy", "immediate", "--drain-time-s", 1)
+        command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining, *flags)
         self.envoy = self.start("envoy", command, _environment(sidecar=False))
         self.envoy.wait_until(self.healthy)
 
@@ -114,7 +115,7 @@ class Gateway(ExitStack):
 
     def drain(self, seconds: float) -> None:
         """Takes no new connections, and waits for the requests in progress, streams included."""
-        self.admin.post("/drain_listeners")
+        self.admin.post("/drain_listeners?graceful")
         deadline = time.monotonic() + seconds
         while any(self.stats(r"^http\.https\.downstream_rq_active$").values()) and time.monotonic() < deadline:
             time.sleep(0.1)

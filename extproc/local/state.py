@@ -33,8 +33,10 @@ class State:
 
     def prepare(self) -> None:
         """Makes what is missing, and keeps what is there."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.folder.chmod(0o700)
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        # A folder with other things in it, such as /tmp, is not ours to close. Our files are owner-only in any case.
+        if set(self.folder.iterdir()) <= {self.secret, self.tenants, self.ca, self.ca_key}:
+            self.folder.chmod(0o700)
         with locked(self.folder):
             if self.secret_file:
                 _make(self.secret, lambda: secrets.token_hex(32) + "\n")

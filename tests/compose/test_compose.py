@@ -37,8 +37,8 @@ def inspect(service):
 class Deployment:
     def __init__(self, folder):
         self.ca = folder / "ca.pem"
-        docker("compose", "up", "--detach")
-        self.ca.write_text(self.read("ca.pem"))
+        docker("compose", "up", "--detach", "--wait")
+        docker("compose", "cp", "sidecar:/var/lib/saltgate/ca.pem", folder)
         self.keys = {"a": self.read("tenant-a.key"), "b": self.read("tenant-b.key")}
         self.client = httpx.Client(
             base_url=URL, verify=ssl.create_default_context(cafile=self.ca), trust_env=False, timeout=30

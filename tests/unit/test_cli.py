@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from extproc import keys, tenants
+from extproc.local.state import State
 from tests.common import SECRET, saltgate
 
 
@@ -49,3 +51,21 @@ def test_a_missing_extra_is_named():
     program = "import sys; sys.modules['httpx'] = None; from extproc.cli import main; main(['up'])"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, "saltgate[up]" in result.stderr) == (1, True)
+
+
+def test_init_closes_its_own_folder_but_not_a_shared_one_and_a_revoked_key_stays_revoked(tmp_path):
+    tmp_path.chmod(0o755)
+    (tmp_path / "own").mkdir(0o755)
+    for state in (tmp_path, tmp_path / "own"):
+        State(state).initialize(tmp_path / "tls", [])
+    assert [path.stat().st_mode & 0o777 for path in (tmp_path, tmp_path / "own", tmp_path / "secret")] == [
+        0o755,
+        0o700,
+        0o600,
+    ]
+
+    state = State(tmp_path)
+    secret, (first, second) = state.secret.read_text(), tenants.load(state.tenants).keys
+    keys.revoke(state.tenants, first)
+    state.initialize(tmp_path / "tls", [])
+    assert (state.secret.read_text(), list(tenants.load(state.tenants).keys)) == (secret, [second])

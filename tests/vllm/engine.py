@@ -22,7 +22,7 @@ FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
 def real_vllm(folder, *flags):
     """Yields its URL."""
     if not (VENV / "installed").exists():
-        pytest.fail("vLLM is not installed. Run `make test-vllm` without VLLM_URL.", pytrace=False)
+        pytest.fail("vLLM is not installed. Run `make test-vllm`.", pytrace=False)
     env = os.environ | {
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
