@@ -57,5 +57,5 @@ $(BIN)/pip:
 
 .venv-litellm/installed: | .venv/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-litellm
-	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python 'litellm[proxy]==1.114.2'
+	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python 'litellm[proxy]==1.108.22'
 	@touch $@

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import cast
 
-from extproc.isolation.admission import NO_BODY
 from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
@@ -40,11 +39,8 @@ def read_headers(data: bytes) -> tuple[Request, bool]:
 
 
 def read_body(data: bytes) -> bytes:
-    """In BUFFERED mode this is the whole body, also where trailers follow and end_of_stream is false."""
-    message = wire.ProcessingRequest.FromString(data)
-    if not message.HasField("request_body"):
-        raise Refusal(*NO_BODY)
-    return message.request_body.body
+    """The whole body, also where trailers follow. Any other kind of message reads as an empty one, which is refused."""
+    return wire.ProcessingRequest.FromString(data).request_body.body
 
 
 @lru_cache(64)

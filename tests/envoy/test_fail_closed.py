@@ -131,7 +131,7 @@ def test_a_sidecar_that_hangs_or_raises(own, fault, status):
     response = own.open(edited(impatient)).refused(body={"prompt": "a private matter"})
     assert (response.status_code, response.json()["error"]["type"]) == (status, "server_error")
     eventually(lambda: own.events("envoy"))
-    assert "private matter" not in response.text + own.log("sidecar") + own.log("envoy")
+    assert "private" not in response.text + own.log("sidecar") + own.log("envoy")
 
 
 def test_healthz_follows_the_engine(own_envoy):

@@ -20,9 +20,21 @@ def documents(leaves=scalars | odd_scalars):
         names = st.sampled_from(NESTED) | st.sampled_from(NESTED[:2]) | texts
         return st.lists(children, max_size=3) | st.dictionaries(names, children, max_size=4)
 
-    media = st.fixed_dictionaries({"content": st.lists(st.fixed_dictionaries({"uuid": leaves}), max_size=2)})
-    values = st.recursive(leaves | media, containers, max_leaves=8)
-    return st.dictionaries(st.sampled_from(TOP * 2 + RARE) | st.sampled_from(["messages"]) | texts, values, max_size=6)
+    def nested(children):
+        return st.lists(children, min_size=1, max_size=2) | st.dictionaries(
+            st.sampled_from(NESTED), children, min_size=1, max_size=2
+        )
+
+    values = st.recursive(leaves, containers, max_leaves=6)
+    media = st.recursive(st.fixed_dictionaries({"uuid": leaves}), nested, max_leaves=3)
+    aimed = {
+        "messages": media,
+        "documents": media,
+        "tools": media,
+        "nvext": st.fixed_dictionaries({"cache_salt": leaves, "a": leaves}),
+    }
+    anything = st.dictionaries(st.sampled_from(TOP * 2 + RARE) | texts, values, max_size=4)
+    return st.builds(dict.__or__, st.fixed_dictionaries({}, optional=aimed), anything)
 
 
 @st.composite

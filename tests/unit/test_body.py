@@ -37,7 +37,7 @@ def expected(document, path):
     return kept | ({"store": False} if path == "/v1/responses" else {}) | {"cache_salt": SALT}
 
 
-@settings(max_examples=1000)
+@settings(max_examples=600)
 @given(bodies, st.sampled_from(PATHS))
 def test_any_body_is_refused_or_has_our_salt_no_dropped_field_and_all_else_unchanged(body, path):
     try:

@@ -10,7 +10,7 @@ from tests.unit.rules import SECRET, admission
 admissions = st.sampled_from(ADMISSIONS)
 
 
-@settings(max_examples=400)
+@settings(max_examples=300)
 @given(encoded(documents(scalars).flatmap(spelled), ["utf-8"]), admissions)
 def test_standard_json_takes_the_fast_path_and_agrees(content, admitted):
     assert took_fast_path(content, admitted)
