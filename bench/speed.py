@@ -54,12 +54,14 @@ def main(rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None
         rigs[SALTGATE] = new().saltgate(engine)
         rigs |= {FASTAPI: new().fastapi(engine), **({"LiteLLM": new().litellm(engine, litellm)} if litellm else {})}
         for name in names:
-            for front, rig in rigs.items():
+            # LiteLLM rejects a prompt of token ids for this provider.
+            able = [(front, rig) for front, rig in rigs.items() if front != "LiteLLM" or "token ids" not in name]
+            for front, rig in able:
                 results[name][front] = []
                 load(rig, *BODIES[name], 8, seconds)  # warms up
             for number in range(rounds):
                 click.echo(f"{name}: round {number + 1} of {rounds}", err=True)
-                for front, rig in random.sample(list(rigs.items()), len(rigs)):
+                for front, rig in random.sample(able, len(able)):
                     rig.reset_peak()
                     busy = load(rig, *BODIES[name], 8, seconds)
                     results[name][front].append(Round(busy, load(rig, *BODIES[name], 1, 1), rig.peak_megabytes()))
@@ -101,11 +103,16 @@ def table(results: Results) -> str:
 def draw(results: Results) -> Figure:
     figure = Figure(figsize=(8, 0.8 + 0.55 * len(results)), layout="constrained")
     axes = figure.subplots()
-    for front in next(iter(results.values())):
-        rates = [[each.busy.rate for each in fronts[front]] for fronts in results.values()]
-        spread = [[median(each) - min(each) for each in rates], [max(each) - median(each) for each in rates]]
-        rows = [row + 0.1 * (list(COLOURS).index(front) - 2.5) for row in range(len(rates))]
-        axes.errorbar(list(map(median, rates)), rows, xerr=spread, fmt="o", color=COLOURS[front], label=front)
+    for front in max(results.values(), key=len):
+        rates = {
+            row: [each.busy.rate for each in fronts[front]]
+            for row, fronts in enumerate(results.values())
+            if front in fronts
+        }
+        middles = [median(each) for each in rates.values()]
+        spread = [[abs(end(each) - median(each)) for each in rates.values()] for end in (min, max)]
+        rows = [row + 0.1 * (list(COLOURS).index(front) - 2.5) for row in rates]
+        axes.errorbar(middles, rows, xerr=spread, fmt="o", color=COLOURS[front], label=front)
     axes.set(xscale="log", xlabel="requests a second (median and range; log scale)")
     axes.set_yticks(range(len(results)), list(results))
     axes.invert_yaxis()

@@ -40,6 +40,8 @@ def load(rig: Rig, path: str, body: bytes, connections: int, seconds: int) -> Ru
         if rig.cpu_seconds() - before < 0.03:
             break
     figures = json.loads(output.splitlines()[-1])
+    if figures["requests"] < 5 and not figures["errors"] and seconds < 30:  # too few to say anything
+        return load(rig, path, body, connections, 3 * seconds)
     if figures["errors"] or not figures["requests"]:
         sys.exit(f"A run on {path} had {figures['errors']} errors in {figures['requests']} requests, so it is void.")
     return Run(**figures, cpu_ms=1000 * used / figures["requests"])
