@@ -12,7 +12,7 @@ import msgspec
 
 from extproc.isolation import fields
 from extproc.isolation.admission import NO_BODY, Admission
-from extproc.isolation.limits import MAX_BODY_BYTES, check_complexity, check_size
+from extproc.isolation.limits import MAX_BODY_BYTES, check_complexity, check_size, punctuation
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.scope import Scope
@@ -79,14 +79,14 @@ def fast(body: bytes, admission: Admission, secret: Secret, may_parse: int = MAX
         # msgspec checks neither the encoding nor the integers of what it only copies.
         if not body.isascii():
             body.decode()
-        if len(body) > _DIGIT_BLOCK and _has_digit_block(body):
+        if len(body) > _DIGIT_BLOCK and _has_digit_block(body, _DIGIT_BLOCK):
             return None
         members: dict[str, Any] = _split(body)
         read = [name for name in fields.READ if name in members]
         media = [name for name in admission.endpoint.media_fields if name in members]
         if media and _may_hold_uuid(body):
             read += media
-        if read and sum(len(members[name]) for name in read) > may_parse:
+        if read and sum(len(members[name]) for name in read) > may_parse and not _is_mostly_text(body, may_parse):
             raise Heavy
         for name in read:
             members[name] = msgspec.json.decode(members[name])
@@ -96,9 +96,14 @@ def fast(body: bytes, admission: Admission, secret: Secret, may_parse: int = MAX
         return None
 
 
-def _has_digit_block(body: bytes) -> bool:
-    firsts = enumerate(body[::_DIGIT_BLOCK])
-    return any(body[n * _DIGIT_BLOCK : (n + 1) * _DIGIT_BLOCK].isdigit() for n, byte in firsts if 48 <= byte <= 57)
+def _has_digit_block(body: bytes, size: int) -> bool:
+    firsts = enumerate(body[::size])
+    return any(body[n * size : (n + 1) * size].isdigit() for n, byte in firsts if 48 <= byte <= 57)
+
+
+def _is_mostly_text(body: bytes, may_parse: int) -> bool:
+    """Long strings, such as images, cost little to parse. Many values do, and so do long integers."""
+    return 8 * len(punctuation(body)) <= may_parse and not _has_digit_block(body, 512)
 
 
 def _may_hold_uuid(body: bytes) -> bool:

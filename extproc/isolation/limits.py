@@ -18,16 +18,20 @@ def check_size(size: int) -> None:
 
 def check_complexity(body: bytes) -> None:
     """Counts punctuation, before anything is parsed. This is only an estimate of cost: it gives the body no meaning."""
-    if len(body) <= 2 * MAX_PARTS or _within_limits(body.translate(None, _UNCOUNTED)):
+    if len(body) <= 2 * MAX_PARTS or _within_limits(punctuation(body)):
         return
     # A prompt may hold any amount of code or JSON as text, so leave out what stands between quotes. That is sound only
     # for UTF-8: in UTF-16 and UTF-32, which always hold a zero byte, a quote's byte can be half of another character.
     if b"\0" not in body:
-        marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _UNCOUNTED)
+        marks = punctuation(body.replace(b"\\\\", b"").replace(b'\\"', b""))
         if marks.count(b'"') <= 2 * MAX_PARTS and _within_limits(b'""'.join(marks.split(b'"')[::2])):
             return
     limits = f"{MAX_PARTS:,} objects, arrays and strings, or over {MAX_COMMAS:,} values"
     raise Refusal(400, "too_complex", f"The body has over {limits}. Split it into smaller requests.")
+
+
+def punctuation(body: bytes) -> bytes:
+    return body.translate(None, _UNCOUNTED)
 
 
 def _within_limits(marks: bytes) -> bool:

@@ -38,3 +38,12 @@ def test_a_prompt_that_mentions_uuid_is_not_parsed_and_keeps_its_bytes():
 def test_parsing_past_the_allowance_is_left_to_the_caller(content):
     with pytest.raises(body.Heavy):
         body.rewrite(content, admission(), SECRET, may_parse=1)
+
+
+def test_an_image_with_a_uuid_is_light_but_long_integers_are_not():
+    def rewrite(value):
+        return body.rewrite(b'{"messages":[{"uuid":1,"a":%s}]}' % value, admission(), SECRET, may_parse=500)
+
+    assert b"uuid" not in rewrite(b'"%s"' % (b"x" * 2000)).body
+    with pytest.raises(body.Heavy):
+        rewrite(b"1" * 2000)
