@@ -83,9 +83,7 @@ class Gateway(ExitStack):
         self.sidecar_addresses += addresses
         return self.sidecar
 
-    def start_envoy(
-        self, config: EnvoyConfig, address: Address, pair: tuple[Path, Path] | None = None, flags: Sequence[object] = ()
-    ) -> None:
+    def start_envoy(self, config: EnvoyConfig, address: Address, pair: tuple[Path, Path] | None = None) -> None:
         """`pair` is a certificate and its key. Without one, the state folder's CA issues them."""
         everywhere = address.host in ("0.0.0.0", "::")
         if pair is None:
@@ -102,7 +100,7 @@ class Gateway(ExitStack):
         self.callback(self.admin.close)
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
         draining = ("--drain-strategy", "immediate", "--drain-time-s", 1)
-        command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining, *flags)
+        command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining)
         self.envoy = self.start("envoy", command, _environment(sidecar=False))
         self.envoy.wait_until(self.healthy)
 
