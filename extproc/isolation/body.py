@@ -12,7 +12,7 @@ import msgspec
 
 from extproc.isolation import fields
 from extproc.isolation.admission import NO_BODY, Admission
-from extproc.isolation.limits import MAX_BODY_BYTES, check_complexity, check_size, punctuation
+from extproc.isolation.limits import MAX_BODY_BYTES, check_complexity, check_size, has_few
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.scope import Scope
@@ -103,10 +103,13 @@ def _has_digit_block(body: bytes, size: int) -> bool:
 
 def _is_mostly_text(body: bytes, may_parse: int) -> bool:
     """Long strings, such as images, cost little to parse. Many values do, and so do long integers."""
-    return 8 * len(punctuation(body)) <= may_parse and not _has_digit_block(body, 512)
+    return has_few(body, b',[{"', may_parse // 16) and not _has_digit_block(body, 512)
 
 
 def _may_hold_uuid(body: bytes) -> bool:
     """A key is spelled "uuid", or has one of those letters as an escape. In a prompt's text, quotes are escaped."""
-    # rfind is about twice as quick as find or a pattern, and nearly every body pays for these two searches.
-    return body.rfind(b'"uuid"') >= 0 or (body.rfind(b"\\u00") >= 0 and _ESCAPED_LETTER.search(body) is not None)
+    # Nearly every body pays for these searches. rfind is about twice as quick as find or a pattern, and a search for
+    # one byte costs next to nothing.
+    if body.rfind(b'"uuid"') >= 0:
+        return True
+    return b"\\" in body and body.rfind(b"\\u00") >= 0 and _ESCAPED_LETTER.search(body) is not None

@@ -13,7 +13,7 @@ from tests.common import eventually, salt_of
 from tests.envoy import raw
 from tests.people import bearer
 
-LARGE = {"prompt": "x" * 2_000_000}
+LARGE = {"prompt": "x\n" * 700_000}
 ACTIVE = "cluster.saltgate.upstream_rq_active"
 
 

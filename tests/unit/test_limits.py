@@ -37,6 +37,12 @@ def test_past_the_limits_however_it_is_hidden(document, encoding):
         check_complexity(json.dumps(document, ensure_ascii=False).encode(encoding))
 
 
+@pytest.mark.parametrize(("value", "count"), [(b"1", MAX_COMMAS + 2), (b"[]", MAX_PARTS), (b'""', MAX_PARTS)])
+def test_the_shortest_spelling_is_past_the_limits_too(value, count):
+    with pytest.raises(Refusal, match="too_complex"):
+        check_complexity(b"[%s]" % b",".join([value] * count))
+
+
 def test_a_tenant_has_a_share_and_small_bodies_a_pool_of_their_own():
     budget = Budget(256 * MIB)
     for tenant in "aaabbbcc":
