@@ -23,6 +23,9 @@ def apply() -> None:
         _libc.mallopt(_M_MMAP_MAX, 0)
         _libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
         _libc.mallopt(_M_ARENA_MAX, 1)  # trim() can't shrink the other arenas
+        # Only processes that we start read this. In the helper a large parse spends much of its time in page faults,
+        # which huge pages spare. The threshold returns each large block as soon as it is free.
+        os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152")
 
 
 def trim() -> None:
