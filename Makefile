@@ -33,7 +33,7 @@ test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real v
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm)
 
-bench-limits: .venv/has-dev  ## costly bodies, floods, open streams, many keys, workers and a soak
+bench-limits: .venv/has-dev  ## costly bodies, crowding, floods, many keys, workers and a soak
 	$(BIN)/python -m bench.limits
 
 fuzz: .venv/has-dev  ## the fast path against the reference, for ten minutes

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from statistics import median
+from typing import NamedTuple
 
 import click
 import httpx
@@ -37,23 +38,65 @@ SHAPES: dict[str, Callable[[int], bytes]] = {
 }
 
 
+_STARTS_THE_HELPER = b'{"a":NaN,"b":"%s"}' % (b"x" * 40_000)
+
+
 def costly_bodies(engine: str) -> None:
-    print("| Body | MB | Status | ms | Added MB, sidecar | Times its size | With Envoy | Bystander's worst ms |")
+    print("| Body | Status | ms at 3 MB | at 30 MB | Growth | MB at 3 MB | at 30 MB | Growth |", end=" ")
+    print("At 32 MiB, times its size (with Envoy) | Other tenant's worst ms |")
     for name, make in SHAPES.items():
-        for size in (3_000_000, 30_000_000, FULL):
-            body = make(size)
-            with Rig() as rig:
-                rig.saltgate(engine)
-                post_at_once(rig, chat(1_100_000), [KEY])  # starts the helper
-                times = []
-                with bystander(rig) as others, rig.sampling() as memory:
-                    for _ in range(5):
-                        started = time.perf_counter()
-                        (status,) = post_at_once(rig, body, [KEY])
-                        times.append((time.perf_counter() - started) * 1000)
-            added, in_all = (max(series) - series[0] for series in zip(*memory, strict=True))
-            cells = f"{median(times):.0f} | {added:.0f} | {added * 1e6 / size:.1f} | {in_all * 1e6 / size:.1f}"
-            print(f"| {name} | {size / 1e6:g} | {status} | {cells} | {max(ms for _, ms in others):.0f} |", flush=True)
+        small, large, full = map(make, (3_000_000, 30_000_000, FULL))
+        with Rig() as rig:
+            (status,) = post_at_once(rig.saltgate(engine), large, [KEY])
+            times = [(_milliseconds(rig, small), _milliseconds(rig, large)) for _ in range(15)]
+        little, much, most = (_footprint(engine, body) for body in (small, large, full))
+        cells = [
+            *(f"{median(each):,.0f}" for each in zip(*times, strict=True)),
+            f"{median(slow / quick for quick, slow in times):.1f}",
+            f"{little.sidecar:.0f} | {much.sidecar:.0f} | {much.sidecar / little.sidecar:.1f}",
+            f"{most.sidecar * 1e6 / FULL:.1f} ({most.with_envoy * 1e6 / FULL:.1f})",
+            f"{max(each.worst_ms for each in (little, much, most)):.0f}",
+        ]
+        print(f"| {name} | {status} | {' | '.join(cells)} |", flush=True)
+
+
+def _milliseconds(rig: Rig, body: bytes) -> float:
+    started = time.perf_counter()
+    post_at_once(rig, body, [KEY])
+    return (time.perf_counter() - started) * 1000
+
+
+class Footprint(NamedTuple):
+    """The peak megabytes that a body adds, and the longest that another tenant's small request takes meanwhile."""
+
+    sidecar: float
+    with_envoy: float
+    worst_ms: float
+
+
+def _footprint(engine: str, body: bytes) -> Footprint:
+    with Rig() as rig:
+        post_at_once(rig.saltgate(engine), _STARTS_THE_HELPER, [KEY])
+        with bystander(rig) as others, rig.sampling() as memory:
+            for _ in range(5):
+                post_at_once(rig, body, [KEY])
+    sidecar, with_envoy = (max(series) - series[0] for series in zip(*memory, strict=True))
+    return Footprint(sidecar, with_envoy, max(ms for _, ms in others))
+
+
+def crowding(engine: str) -> None:
+    """One tenant sends, without a pause, the costliest bodies that still run on the event loop."""
+    crowds = {
+        "110,000 top-level keys": (b"{%s}" % b",".join(b'"%x":0' % number for number in range(110_000)), 32),
+        "30 KB of empty objects and a NaN": (b'{"a":NaN,"messages":[%s{}]}' % (b"{}," * 10_000), 200),
+        "1 KB chat": (chat(1000), 200),
+    }
+    with Rig() as rig:
+        rig.saltgate(engine)
+        for name, (body, connections) in crowds.items():
+            with bystander(rig) as others:
+                load(rig, CHAT, body, connections, 10)
+            print(f"{name}, on {connections} connections: {_fate(others)}", flush=True)
 
 
 def floods(engine: str) -> None:
@@ -109,7 +152,7 @@ def workers(engine: str) -> None:
         print(f"Two workers, as a share of one: {ratio}; CPU seconds of the sidecar's processes: {', '.join(seconds)}")
 
 
-PARTS = {part.__name__: part for part in (costly_bodies, floods, many_keys, workers, soak)}
+PARTS = {part.__name__: part for part in (costly_bodies, crowding, floods, many_keys, workers, soak)}
 
 
 @click.command()
