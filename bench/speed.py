@@ -1,7 +1,6 @@
 """`make bench`: each front end on each body, interleaved, so that drift in the machine hits all alike."""
 
 import random
-from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +42,14 @@ Results = dict[str, dict[str, list[Round]]]
 @click.option("--litellm", type=click.Path(exists=True, path_type=Path), help="LiteLLM's command, in its own venv.")
 @click.option("--plot", type=click.Path(path_type=Path), default="build/speed.svg")
 def main(rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None, plot: Path) -> None:
-    results: Results = defaultdict(lambda: defaultdict(list))
+    results = {name: _measure(name, rounds, seconds, litellm) for name in names}
+    click.echo(table(results))
+    plot.parent.mkdir(exist_ok=True)
+    draw(results).savefig(plot, metadata={"Date": None})
+
+
+def _measure(name: str, rounds: int, seconds: int, litellm: Path | None) -> dict[str, list[Round]]:
+    """Each body gets new processes, so that its peak memory holds nothing left from the last."""
     with ExitStack() as stack:
 
         def new() -> Rig:
@@ -51,23 +57,19 @@ def main(rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None
 
         engine = new().instant_engine()
         rigs = {ALONE: new().envoy_alone(engine), FLOOR: new().floor(engine), STOCK: new().floor(engine, "stock")}
-        rigs[SALTGATE] = new().saltgate(engine)
-        rigs |= {FASTAPI: new().fastapi(engine), **({"LiteLLM": new().litellm(engine, litellm)} if litellm else {})}
-        for name in names:
-            # LiteLLM rejects a prompt of token ids for this provider.
-            able = [(front, rig) for front, rig in rigs.items() if front != "LiteLLM" or "token ids" not in name]
-            for front, rig in able:
-                results[name][front] = []
-                load(rig, *BODIES[name], 8, seconds)  # warms up
-            for number in range(rounds):
-                click.echo(f"{name}: round {number + 1} of {rounds}", err=True)
-                for front, rig in random.sample(able, len(able)):
-                    rig.reset_peak()
-                    busy = load(rig, *BODIES[name], 8, seconds)
-                    results[name][front].append(Round(busy, load(rig, *BODIES[name], 1, 1), rig.peak_megabytes()))
-    click.echo(table(results))
-    plot.parent.mkdir(exist_ok=True)
-    draw(results).savefig(plot, metadata={"Date": None})
+        rigs |= {SALTGATE: new().saltgate(engine), FASTAPI: new().fastapi(engine)}
+        if litellm and "token ids" not in name:  # LiteLLM rejects them for this provider
+            rigs["LiteLLM"] = new().litellm(engine, litellm)
+        for rig in rigs.values():
+            load(rig, *BODIES[name], 8, seconds)  # warms up
+        fronts: dict[str, list[Round]] = {front: [] for front in rigs}
+        for number in range(rounds):
+            click.echo(f"{name}: round {number + 1} of {rounds}", err=True)
+            for front, rig in random.sample(list(rigs.items()), len(rigs)):
+                rig.reset_peak()
+                busy = load(rig, *BODIES[name], 8, seconds)
+                fronts[front].append(Round(busy, load(rig, *BODIES[name], 1, 1), rig.peak_megabytes()))
+        return fronts
 
 
 def _spread(values: list[float], digits: int) -> str:
