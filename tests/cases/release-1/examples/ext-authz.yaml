@@ -1,0 +1,97 @@
+# Your own authorization service names the tenant and the user, in the headers x-tenant and x-user of its 200.
+# It must send each once: of a repeated header Envoy keeps the last. A gRPC service returns them as dynamic_metadata.
+#
+# Lines without a comment are explained in ../envoy.yaml. Take /healthz, the access log and JSON errors from there.
+static_resources:
+  listeners:
+  - name: https
+    address: {socket_address: {address: 0.0.0.0, port_value: 8443}}
+    per_connection_buffer_limit_bytes: 33554432
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          http_filters:
+          - name: envoy.filters.http.ext_authz
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_authz.v3.ExtAuthz
+              http_service:
+                server_uri: {uri: "http://authz:9000", cluster: authz, timeout: 1s}
+                authorization_response:
+                  # As metadata, not as headers: where the reply leaves a header out, the client's own would stand.
+                  dynamic_metadata_from_headers: {patterns: [{exact: x-tenant}, {exact: x-user}]}
+          - name: envoy.filters.http.ext_proc
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+              grpc_service:
+                initial_metadata:
+                - {key: saltgate-tenant, value: "metadata:envoy.filters.http.ext_authz x-tenant"}
+                - {key: saltgate-user, value: "metadata:envoy.filters.http.ext_authz x-user"}
+                envoy_grpc: {cluster_name: saltgate}
+                retry_policy: {retry_on: "connect-failure,refused-stream,reset,unavailable,cancelled,internal", num_retries: 30, retry_back_off: {base_interval: 0.025s, max_interval: 0.5s}}
+              metadata_options:
+                forwarding_namespaces: {untyped: [envoy.filters.http.ext_authz]}  # or the ids never reach saltgate
+                receiving_namespaces: {untyped: [saltgate]}
+              processing_mode: {request_header_mode: SEND, request_body_mode: BUFFERED, response_header_mode: SKIP}
+              status_on_error: {code: ServiceUnavailable}
+              message_timeout: 10s
+          - name: saltgate.gate
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+              rules: {policies: {admitted: {permissions: [{any: true}], principals: [{sourced_metadata: {metadata_matcher: {filter: saltgate, path: [{key: admitted}], value: {bool_match: true}}}}]}}}
+          - {name: envoy.filters.http.router, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}}
+          route_config:
+            virtual_hosts:
+            - name: all
+              domains: ["*"]
+              routes: [{match: {prefix: /}, route: {cluster: vllm, timeout: 0s}}]
+              response_headers_to_add: [{header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}]
+          stat_prefix: https
+          use_remote_address: true
+          http2_protocol_options: {initial_stream_window_size: 41943040, initial_connection_window_size: 41943040}
+          normalize_path: true
+          merge_slashes: true
+          path_with_escaped_slashes_action: REJECT_REQUEST
+          request_timeout: 300s
+          stream_idle_timeout: 3600s
+      transport_socket:
+        name: envoy.transport_sockets.tls
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
+          common_tls_context:
+            alpn_protocols: [h2, http/1.1]
+            tls_certificates: [{certificate_chain: {filename: /etc/saltgate/tls/tls.crt}, private_key: {filename: /etc/saltgate/tls/tls.key}}]
+
+  clusters:
+  - name: saltgate
+    load_assignment: {cluster_name: saltgate, endpoints: [{lb_endpoints: [{endpoint: {address: {pipe: {path: /run/saltgate/sidecar.sock}}}}]}]}
+    circuit_breakers: &breakers {thresholds: [{max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}]}
+    health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 2s, healthy_threshold: 1, unhealthy_threshold: 1}]
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config: {http2_protocol_options: {}}
+  - name: vllm
+    type: STRICT_DNS
+    load_assignment: {cluster_name: vllm, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]}
+    circuit_breakers: *breakers
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config: {http_protocol_options: {}}
+        common_http_protocol_options: {idle_timeout: 4s}
+        http_filters:
+        - name: saltgate.cluster_gate
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+            default_source_code:
+              inline_string: |
+                function envoy_on_request(handle)
+                  local marker = handle:streamInfo():dynamicMetadata():get("saltgate")
+                  if marker == nil or marker.admitted ~= true then handle:respond({[":status"] = "403"}, "") end
+                end
+        - {name: envoy.filters.http.upstream_codec, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}}
+  - name: authz  # EDIT: your service
+    type: STRICT_DNS
+    load_assignment: {cluster_name: authz, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: authz, port_value: 9000}}}}]}]}
