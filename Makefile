@@ -30,8 +30,8 @@ test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL names a running one
 	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector')
 
-bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy
-	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm)
+bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
+	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm) $(if $(AGAINST),--against '$(AGAINST)')
 
 bench-limits: .venv/has-dev  ## costly bodies, crowding, floods, many keys, workers and a soak
 	$(BIN)/python -m bench.limits

@@ -32,6 +32,7 @@ BODIES = {
     "1 KB chat": (CHAT, chat(1000)),
     "16 KB chat": (CHAT, chat(16_500)),
     "500 KB chat with code": (CHAT, chat(500_000, _CODE)),
+    "500 KB first message": (CHAT, encode({"messages": [{"role": "user", "content": (_PROSE * 6000)[:500_000]}]})),
     "128,000 token ids": ("/v1/completions", encode({"prompt": random.Random(0).choices(range(150_000), k=128_000)})),
     "8 MB image": (CHAT, images(1, 8_000_000)),
     "500 KB with media uuids": (CHAT, images(20, 25_000, uuids=True)),

@@ -3,6 +3,7 @@
 import json
 import os
 import ssl
+import subprocess
 import tempfile
 import threading
 import time
@@ -28,6 +29,21 @@ HERE = Path(__file__).parent
 KEY, OTHER_KEY = "sk-bench-acme", "sk-bench-globex"
 
 
+def extract(commit: str) -> Path:
+    """The commit's files, in a folder of build/ that is named after its hash."""
+
+    def git(*words: str) -> bytes:
+        return subprocess.run(["git", *words], cwd=HERE.parent, stdout=subprocess.PIPE, check=True).stdout
+
+    name = git("rev-parse", "--short", "--verify", "--end-of-options", f"{commit}^{{commit}}").decode().strip()
+    folder = HERE.parent / "build/commits" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=git("archive", name), check=True)
+    if not all((folder / file).exists() for file in ("extproc/__main__.py", "envoy/envoy.yaml")):
+        raise ValueError("it has no sidecar or no envoy/envoy.yaml")  # the installed sidecar would run in its name
+    return folder
+
+
 class Rig(Gateway):
     def __init__(self) -> None:
         folder = tempfile.TemporaryDirectory(prefix="saltgate-bench-")
@@ -47,6 +63,11 @@ class Rig(Gateway):
     def saltgate(self, engine: str, workers: int = 1) -> Self:
         self.fronts.append(self.start_sidecar(workers=workers))
         return self._envoy(EnvoyConfig(), engine)
+
+    def commit(self, engine: str, folder: Path) -> Self:
+        """An extracted commit's sidecar behind its own listener, on the libraries and the Envoy that are installed."""
+        self.fronts.append(self.start_sidecar(env={"PYTHONPATH": str(folder)}))
+        return self._envoy(EnvoyConfig((folder / "envoy/envoy.yaml").read_text()), engine)
 
     def floor(self, engine: str, kind: str = "tuned") -> Self:
         self.fronts.append(self.start_sidecar(program=[HERE / "floor.py", kind]))

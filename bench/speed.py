@@ -5,12 +5,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from subprocess import CalledProcessError
 
 import click
 from matplotlib.figure import Figure
 
 from bench.bodies import BODIES
-from bench.rig import Rig
+from bench.rig import Rig, extract
 from bench.wrk import Run, load
 
 ALONE, FLOOR, STOCK, SALTGATE, FASTAPI = "Envoy alone", "no-op, tuned", "no-op, stock", "saltgate", "FastAPI"
@@ -22,6 +23,7 @@ COLOURS = {
     FASTAPI: "#e69f00",
     "LiteLLM": "#d55e00",
 }
+COMMIT_COLOUR = "#cc79a7"
 
 
 @dataclass(frozen=True)
@@ -41,14 +43,26 @@ Results = dict[str, dict[str, list[Round]]]
 @click.option("--body", "names", multiple=True, type=click.Choice(list(BODIES)), default=list(BODIES))
 @click.option("--litellm", type=click.Path(exists=True, path_type=Path), help="LiteLLM's command, in its own venv.")
 @click.option("--plot", type=click.Path(path_type=Path), default="build/speed.svg")
-def main(rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None, plot: Path) -> None:
-    results = {name: _measure(name, rounds, seconds, litellm) for name in names}
+@click.option("--against", metavar="COMMIT", help="Also measure this commit's sidecar, behind its own envoy.yaml.")
+@click.option("--pair", is_flag=True, help="Measure only saltgate and the commit of --against.")
+def main(
+    rounds: int, seconds: int, names: tuple[str, ...], litellm: Path | None, plot: Path, against: str | None, pair: bool
+) -> None:
+    if pair and (litellm or not against):
+        raise click.UsageError("--pair needs --against, and does not go with --litellm.")
+    try:
+        commit = extract(against) if against else None
+    except (CalledProcessError, ValueError) as error:
+        raise click.UsageError(f"--against must name a commit of saltgate in this repository: {error}") from None
+    results = {name: _measure(name, rounds, seconds, litellm, commit, pair) for name in names}
     click.echo(table(results))
     plot.parent.mkdir(exist_ok=True)
     draw(results).savefig(plot, metadata={"Date": None})
 
 
-def _measure(name: str, rounds: int, seconds: int, litellm: Path | None) -> dict[str, list[Round]]:
+def _measure(
+    name: str, rounds: int, seconds: int, litellm: Path | None, commit: Path | None, pair: bool
+) -> dict[str, list[Round]]:
     """Each body gets new processes, so that its peak memory holds nothing left from the last."""
     with ExitStack() as stack:
 
@@ -56,8 +70,14 @@ def _measure(name: str, rounds: int, seconds: int, litellm: Path | None) -> dict
             return stack.enter_context(Rig())
 
         engine = new().instant_engine()
-        rigs = {ALONE: new().envoy_alone(engine), FLOOR: new().floor(engine), STOCK: new().floor(engine, "stock")}
-        rigs |= {SALTGATE: new().saltgate(engine), FASTAPI: new().fastapi(engine)}
+        rigs: dict[str, Rig] = {}
+        if not pair:
+            rigs |= {ALONE: new().envoy_alone(engine), FLOOR: new().floor(engine), STOCK: new().floor(engine, "stock")}
+        rigs[SALTGATE] = new().saltgate(engine)
+        if commit:
+            rigs[commit.name] = new().commit(engine, commit)
+        if not pair:
+            rigs[FASTAPI] = new().fastapi(engine)
         if litellm and "token ids" not in name:  # LiteLLM rejects them for this provider
             rigs["LiteLLM"] = new().litellm(engine, litellm)
         for rig in rigs.values():
@@ -81,20 +101,24 @@ def _ratios(ours: list[Round], theirs: list[Round]) -> list[float]:
 
 
 def table(results: Results) -> str:
+    """Latency is what a front end adds to Envoy alone, or the whole of it where Envoy alone wasn't measured."""
+    kind = "Added" if all(ALONE in fronts for fronts in results.values()) else "Whole"
     lines = [
-        "| Body | Front end | Requests/s | saltgate ÷ this | Added p50 ms | Added p99 ms | CPU ms each | Peak MB |",
+        f"| Body | Front end | Requests/s | saltgate ÷ this | {kind} p50 ms | {kind} p99 ms | CPU ms each | Peak MB |",
         "|---|---|--:|--:|--:|--:|--:|--:|",
     ]
     for name, fronts in results.items():
-        for front, rounds in fronts.items():
-            pairs = list(zip(rounds, fronts[ALONE], strict=True))
+        for row, (front, rounds) in enumerate(fronts.items()):
+            latencies = [(each.single.p50, each.single.p99) for each in rounds]
+            for number, alone in enumerate(fronts.get(ALONE, ())):
+                latencies[number] = (latencies[number][0] - alone.single.p50, latencies[number][1] - alone.single.p99)
             cells = [
-                name if front == ALONE else "",
+                "" if row else name,
                 f"**{front}**" if front == SALTGATE else front,
                 _spread([each.busy.rate for each in rounds], 0),
                 "" if front == SALTGATE else _spread(_ratios(fronts[SALTGATE], rounds), 2),
-                "" if front == ALONE else f"{median(a.single.p50 - b.single.p50 for a, b in pairs):.2f}",
-                "" if front == ALONE else f"{median(a.single.p99 - b.single.p99 for a, b in pairs):.1f}",
+                "" if front == ALONE else f"{median(p50 for p50, _ in latencies):.2f}",
+                "" if front == ALONE else f"{median(p99 for _, p99 in latencies):.1f}",
                 f"{median(each.busy.cpu_ms for each in rounds):.2f}",
                 f"{max(each.peak_megabytes for each in rounds):.0f}",
             ]
@@ -105,7 +129,8 @@ def table(results: Results) -> str:
 def draw(results: Results) -> Figure:
     figure = Figure(figsize=(8, 0.8 + 0.55 * len(results)), layout="constrained")
     axes = figure.subplots()
-    for front in max(results.values(), key=len):
+    shown = max(results.values(), key=len)
+    for place, front in enumerate(shown):
         rates = {
             row: [each.busy.rate for each in fronts[front]]
             for row, fronts in enumerate(results.values())
@@ -113,14 +138,14 @@ def draw(results: Results) -> Figure:
         }
         middles = [median(each) for each in rates.values()]
         spread = [[abs(end(each) - median(each)) for each in rates.values()] for end in (min, max)]
-        rows = [row + 0.1 * (list(COLOURS).index(front) - 2.5) for row in rates]
-        axes.errorbar(middles, rows, xerr=spread, fmt="o", color=COLOURS[front], label=front)
+        rows = [row + 0.1 * (place - (len(shown) - 1) / 2) for row in rates]
+        axes.errorbar(middles, rows, xerr=spread, fmt="o", color=COLOURS.get(front, COMMIT_COLOUR), label=front)
     axes.set(xscale="log", xlabel="requests a second (median and range; log scale)")
     axes.set_yticks(range(len(results)), list(results))
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=6, columnspacing=0.8, handletextpad=0.1, frameon=False)
+    figure.legend(loc="outside upper center", ncols=len(shown), columnspacing=0.8, handletextpad=0.1, frameon=False)
     return figure
 
 
