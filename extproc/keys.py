@@ -2,6 +2,9 @@
 
 An edit is a splice into the text, so that all else, comments included, stays as it was. The result is parsed again and
 is written only if it says exactly what was meant.
+
+ruamel.yaml, the usual library for keeping comments, is not used because it parses and writes in Python: one edit of a
+large file takes it many times as long. docs/performance.md has the figures, under Reloads.
 """
 
 import json
@@ -18,6 +21,8 @@ from extproc.isolation.identity import Key, Policy, Tenants, key_hash
 from extproc.problem import Problem
 
 Edit = Callable[[str, Tenants, Node], tuple[str, Tenants]]
+
+_LINE_END = re.compile(r"\r\n?|\n")
 
 
 def generate() -> str:
@@ -58,6 +63,7 @@ def revoke(path: Path, key_id: str) -> None:
     _change(path, edit, create=False)
 
 
+@tenants.collector_paused()
 def _change(path: Path, edit: Edit, *, create: bool) -> None:
     target = path.resolve()  # a symbolic link stays one
     with locked(target.parent):
@@ -91,6 +97,11 @@ def _end(node: Node) -> int:
     return int(node.end_mark.index)
 
 
+def _line_end(text: str, index: int) -> tuple[int, int]:
+    """Where the line that holds `index` ends, without and with its line break."""
+    return found.span() if (found := _LINE_END.search(text, index)) else (len(text), len(text))
+
+
 def _insert(text: str, parent: Node, node: Node, names: list[str], entry: str) -> str:
     """Appends `entry` to the list that `names` lead to from `node`, and makes what is missing on the way."""
     if names and names[0] in (children := tenants.members(node, names[0])):
@@ -107,10 +118,10 @@ def _insert(text: str, parent: Node, node: Node, names: list[str], entry: str) -
     indent = node.start_mark.column
     if isinstance(node, ScalarNode) or not node.value:  # null, {} or [] gives way to a block
         text, end, indent = text[:start] + text[end:], start, parent.start_mark.column + 2
-    newline = "\r\n" if "\r\n" in text else "\n"
+    newline = found[0] if (found := _LINE_END.search(text)) else "\n"
     lines = [*(f"{_name(name)}:" for name in names), f"- {entry}"]
     block = "".join(newline + " " * (indent + 2 * depth) + line for depth, line in enumerate(lines))
-    end += len(text[end:].partition(newline)[0])
+    end, _ = _line_end(text, end)
     return text[:end] + block + text[end:]
 
 
@@ -119,10 +130,11 @@ def _remove(text: str, keys: Node, item: Node) -> str:
     if _is_flow(keys):
         return text[:start] + re.sub(r"\A\s*,[ ]*", "", text[end:])
     # The item's own lines go. The comments in them stay, each on a line of its own.
-    first = text.rfind("\n", 0, text.rfind("-", 0, start)) + 1
-    last = end + len(text[end:].partition("\n")[0]) + 1
+    dash = text.rfind("-", 0, start)
+    first = max(text.rfind("\n", 0, dash), text.rfind("\r", 0, dash)) + 1
+    _, last = _line_end(text, end)
     lines = text[first:last]
     for _, value in item.value:
         lines = lines.replace(text[value.start_mark.index : value.end_mark.index], "")
-    comments = re.findall(r"#.*\n?", lines)
+    comments = re.findall(r"#[^\r\n]*\r?\n?", lines)
     return text[:first] + "".join(" " * keys.start_mark.column + comment for comment in comments) + text[last:]

@@ -4,8 +4,11 @@ It works on YAML's node tree, not on loaded values: loading lets a duplicate rep
 Any such slip could widen a scope, so whatever is not plainly right is an error that names its line.
 """
 
+import gc
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,7 +21,8 @@ from extproc.problem import Problem
 
 EMPTY = "# Who may call, by the SHA-256 of their keys. `saltgate keys` edits this file.\nversion: 1\ntenants:\n"
 
-_TAG = "tag:yaml.org,2002:"
+_NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
+_DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 T = TypeVar("T")
 
 
@@ -27,6 +31,27 @@ class _Mistake(Exception):
         super().__init__(f"line {node.start_mark.line + 1}: {message}")
 
 
+class _Loader(yaml.CSafeLoader):
+    """Remembers the tags of recent values: PyYAML works them out in Python, and most nodes repeat a field's name."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self.resolve = lru_cache(yaml.resolver.Resolver().resolve)  # type: ignore[method-assign]
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For as long as a node tree lives. The garbage collector would search its millions of objects again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def load(path: Path) -> Tenants:
     return parse(read(path), path)[0]
 
@@ -41,21 +66,32 @@ def read(path: Path) -> str:
         raise Problem(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
 
 
+@collector_paused()
 def parse(text: str, path: Path) -> tuple[Tenants, Node]:
     """What `text` says, and its node tree. `path` is for messages."""
     try:
-        root = yaml.compose(text, Loader=yaml.CSafeLoader)
+        root = yaml.compose(text, Loader=_Loader)
         if root is None:
             raise Problem(f"{path}: the file is empty. Start it with 'version: 1' and 'tenants:'.")
         return _tenants(root), root
     except _Mistake as mistake:
         raise Problem(f"{path}, {mistake}") from None
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        remedy = "Check the quotes and the indentation, which takes spaces and no tabs."
-        raise Problem(f"{path}, line {line}: not valid YAML: {error.problem}. {remedy}") from None
+        raise Problem(f"{path}, {_bad_syntax(text, error)}") from None
     except yaml.YAMLError:
         raise Problem(f"{path}: the file holds control characters. Remove them, and save it as UTF-8.") from None
+
+
+def _bad_syntax(text: str, error: yaml.MarkedYAMLError) -> str:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    # What comes along with text from a web page. YAML may notice it only some lines later.
+    for number, content in enumerate(text.splitlines()[:line], 1):
+        if content.startswith("```"):
+            return f"line {number}: not valid YAML: the line is a Markdown code fence. Remove it."
+        if "\N{NO-BREAK SPACE}" in content.partition("#")[0]:
+            return f"line {number}: not valid YAML: the line has a no-break space. Type a plain space in its place."
+    remedy = "Check the quotes and the indentation, which takes spaces and no tabs."
+    return f"line {line}: not valid YAML: {error.problem}. {remedy}"
 
 
 def _tenants(root: Node) -> Tenants:
@@ -95,14 +131,17 @@ def _key(node: Node, tenant: str) -> tuple[str, Key]:
 
 
 def members(node: Node, what: str, allowed: Collection[str] | None = None) -> dict[str, Node]:
-    if node.tag == _TAG + "null":
+    if node.tag == _NULL:
         return {}
     if not isinstance(node, MappingNode):
         raise _Mistake(node, f"{what} must be a mapping of 'name: value'. Check the indentation.")
     found: dict[str, Node] = {}
     for name_node, value in node.value:
-        name = _id(name_node, "tenant" if allowed is None else "field")
-        if allowed is not None and name not in allowed:
+        name = name_node.value
+        if allowed is None:
+            _id(name_node, "tenant")
+        elif name_node.tag != _TEXT or not isinstance(name, str) or name not in allowed:
+            _id(name_node, "field")
             # Only a short name is quoted: a long one may be a pasted key.
             shown = f" {name!r}" if len(name) <= 20 else ""
             raise _Mistake(name_node, f"unknown field{shown} in {what}. The fields are {', '.join(allowed)}.")
@@ -113,7 +152,7 @@ def members(node: Node, what: str, allowed: Collection[str] | None = None) -> di
 
 
 def _items(node: Node) -> list[Node]:
-    if not isinstance(node, SequenceNode) and node.tag != _TAG + "null":
+    if not isinstance(node, SequenceNode) and node.tag != _NULL:
         raise _Mistake(node, "keys must be a list. Start each key with '- '.")
     return node.value if isinstance(node, SequenceNode) else []
 
@@ -121,9 +160,12 @@ def _items(node: Node) -> list[Node]:
 def _id(node: Node, what: str) -> str:
     if not isinstance(node, ScalarNode) or not node.value:
         raise _Mistake(node, f"a {what} must be non-empty text. Write one, or remove the field.")
-    if node.tag != _TAG + "str":
+    if node.tag != _TEXT:
         raise _Mistake(node, f'YAML does not read the {what} {node.value} as text. Put it in quotes: "{node.value}".')
-    return _parsed(node, f"the {what} {node.value[:20]!r}", check_id)
+    try:
+        return check_id(node.value)
+    except ValueError as error:
+        raise _Mistake(node, f"the {what} {node.value[:20]!r} {error}.") from None
 
 
 def check_id(text: str) -> str:
@@ -141,7 +183,7 @@ def _parsed(node: Node, what: str, parser: Callable[[str], T]) -> T:
 
 
 def _digest(text: str) -> str:
-    if not re.fullmatch(r"[0-9a-fA-F]{64}", text):
+    if not _DIGEST.fullmatch(text):
         raise ValueError("must be 64 hex digits, never the key itself. `saltgate keys add --stdin` hashes a key")
     return text.lower()
 

@@ -1,8 +1,11 @@
+import gc
 import re
 import subprocess
 from hashlib import sha256
+from itertools import cycle
 
 import pytest
+from yaml import Node
 
 from extproc import keys, tenants
 from extproc.isolation.identity import Key
@@ -10,6 +13,7 @@ from extproc.problem import Problem
 from tests.common import SALTGATE, saltgate
 
 A, B = "a" * 64, "b" * 64
+LINE_END = r"\r\n?|\n"
 LAYOUTS = {
     "empty": "version: 1\ntenants:  # 1\n# 2\n",
     "empty flow": "tenants: {}  # 1\nversion: 1",
@@ -48,10 +52,11 @@ def path(tmp_path):
     return tmp_path / "tenants.yaml"
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_edits_keep_comments_policies_and_line_ends(path, layout, newline):
     path.write_text("\ufeff" + LAYOUTS[layout], newline=newline)
+    line_ends = set(re.findall(LINE_END, path.read_bytes().decode())) or {"\n"}
     before = tenants.load(path)
     added = {"one": Key("acme", "007"), "two": Key("no", user_header="x-user"), "three": Key('Müller: "#{x}"')}
 
@@ -66,7 +71,38 @@ def test_edits_keep_comments_policies_and_line_ends(path, layout, newline):
     assert before.policies.items() <= after.policies.items()
     text = path.read_bytes().decode()
     assert re.findall(r"# \w+", text) == re.findall(r"# \d+", LAYOUTS[layout])
-    assert "\n" not in text.replace(newline, "")
+    assert set(re.findall(LINE_END, text)) <= line_ends
+
+
+@pytest.mark.parametrize("ends", [("\n", "\r\n"), ("\r\n", "\n", "\n", "\n"), ("\r", "\n")], ids=repr)
+def test_a_file_with_mixed_line_ends_can_be_edited(path, ends):
+    path.write_bytes("".join(map("".join, zip(LAYOUTS["block"].splitlines(), cycle(ends)))).encode())
+    keys.add(path, "key", Key("acme"))
+    keys.revoke(path, A)
+    keys.revoke(path, B)
+    assert tenants.load(path).keys == {digest("key"): Key("acme")}
+    assert re.findall(r"# \w+", path.read_text()) == re.findall(r"# \d+", LAYOUTS["block"])
+
+
+@pytest.mark.parametrize(
+    "work",
+    [tenants.load, lambda path: keys.add(path, "key", Key("new")), lambda path: keys.revoke(path, A)],
+    ids=["load", "add", "revoke"],
+)
+def test_the_garbage_collector_never_searches_a_node_tree(path, work):
+    path.write_text(LAYOUTS["block"] + "".join(f"  t{n}: {{keys: []}}\n" for n in range(1000)))
+    young_nodes = []
+
+    def note(phase, info):
+        young_nodes.extend(each for each in gc.get_objects(0) if isinstance(each, Node))
+
+    gc.collect()
+    gc.callbacks.append(note)
+    try:
+        work(path)
+    finally:
+        gc.callbacks.remove(note)
+    assert (len(young_nodes), gc.isenabled()) == (0, True)
 
 
 def test_an_edit_that_would_reach_another_tenant_through_an_alias_is_refused(path):

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from extproc import tenants
@@ -71,6 +73,11 @@ def test_a_file_works_as_people_save_it(tmp_path, text):
         (f"a: {{keys: [{{sha256: {HASH}, user: }}]}}", "non-empty"),
         (f"a: {{keys: [{{sha256: {HASH}, user: u, user_header: h}}]}}", "not both"),
         (f"a: {{keys: [{{sha256: {HASH}}}]}}\n  b: {{keys: [{{sha256: {HASH.upper()}}}]}}", "duplicate key"),
+        ("a:\u00a0{}\n  b: {}", "line 3: not valid YAML: the line has a no-break space"),
+        ("a: {}  # a\u00a0comment\n\tb: {}", "no tabs"),
+        ("a: {}\n```", "line 4: not valid YAML: the line is a Markdown code fence"),
+        ("a: {!!int scope: user}", "as text"),
+        ("a: {!!str [scope]: user}", "non-empty text"),
         ("a:\n\tscope: user", "no tabs"),
         ("a: {}\n---\nversion: 1", "not valid YAML"),
     ],
@@ -80,6 +87,7 @@ def test_a_mistake_is_an_error_with_its_line_and_cause(tmp_path, entry, cause):
         load(tmp_path, f"version: 1\ntenants:\n  {entry}\n")
     assert cause in str(caught.value)
     assert "pasted" not in str(caught.value)
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize(
