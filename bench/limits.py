@@ -6,15 +6,14 @@ from statistics import median
 from typing import NamedTuple
 
 import click
-import httpx
 
-from bench.bodies import BODIES, CHAT, chat, images
-from bench.client import bystander, headers, post_at_once
+from bench.bodies import CHAT, chat, images
+from bench.client import bystander, post_at_once
+from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
 from bench.soak import soak
 from bench.wrk import load
 from extproc import keys
-from extproc.files import write_atomically
 from extproc.isolation.identity import Key
 from extproc.isolation.limits import MAX_COMMAS, MAX_PARTS
 
@@ -119,35 +118,9 @@ def _fate(others: list[tuple[int, float]]) -> str:
     return f"bystander: {failed} of {len(others)} failed, worst {max(ms for _, ms in others):.0f} ms"
 
 
-def _rate_ratio(ours: Rig, theirs: Rig, connections: int = 8) -> str:
-    rates = [[load(rig, *BODIES["1 KB chat"], connections, 2).rate for rig in (ours, theirs)] for _ in range(9)]
-    ratios = [a / b for a, b in rates]
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
-
-
-def many_keys(engine: str) -> None:
-    with Rig() as few, Rig() as many:
-        lines = "".join(f'      - {{sha256: "{number:064x}"}}\n' for number in range(100_000))
-        write_atomically(many.state.tenants, many.state.tenants.read_bytes() + f"  many:\n    keys:\n{lines}".encode())
-        print(
-            "Requests a second with 100,000 keys, as a share of two:",
-            _rate_ratio(many.saltgate(engine), few.saltgate(engine)),
-        )
-        for name, rig in (("two keys", few), ("100,000 keys", many)):
-            with bystander(rig) as others, httpx.Client(base_url=rig.url, verify=rig.tls, trust_env=False) as client:
-                keys.add(rig.state.tenants, "new", Key("new"))
-                started = time.perf_counter()
-                while not client.post(CHAT, content=b"{}", headers=headers("new")).is_success:
-                    time.sleep(0.05)
-                    if time.perf_counter() - started > 60:
-                        raise TimeoutError("the new key never worked")
-                print(f"A change to {name} takes effect in {time.perf_counter() - started:.1f} s;", end=" ")
-            print(_fate(others))
-
-
 def workers(engine: str) -> None:
     with Rig() as one, Rig() as two:
-        ratio = _rate_ratio(two.saltgate(engine, workers=2), one.saltgate(engine), connections=32)
+        ratio = rate_ratio(two.saltgate(engine, workers=2), one.saltgate(engine), connections=32)
         seconds = [f"{sum(process.cpu_times()[:2]):.1f}" for process in two.processes(envoy=False)]
         print(f"Two workers, as a share of one: {ratio}; CPU seconds of the sidecar's processes: {', '.join(seconds)}")
 

@@ -4,7 +4,7 @@ An edit is a splice into the text, so that all else, comments included, stays as
 is written only if it says exactly what was meant.
 
 ruamel.yaml, the usual library for keeping comments, is not used because it parses and writes in Python: one edit of a
-large file takes it many times as long. docs/performance.md has the figures, under Reloads.
+large file takes it many times as long. docs/performance.md compares it and other libraries, under Reloads.
 """
 
 import json
