@@ -1,5 +1,6 @@
 """`saltgate verify` against stand-in engines with one fault each, behind a real Envoy."""
 
+import asyncio
 import itertools
 import json
 import re
@@ -10,6 +11,8 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
+from extproc.audit.verify.apis import APIS, Case, Mode
+from extproc.audit.verify.target import Caller, Target
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.standin.cache import ExternalTier, MemoryTier
@@ -26,16 +29,28 @@ SMALL = ("--prompt-words", 90, "--repeats", 1)
 COUNTED = ("--endpoint", "responses", "--endpoint", "messages")  # these two always have counts, so nothing is timed
 
 
+class Clock:
+    """What `verify` times with here. Only an engine's prefill moves it, so the machine's load changes no verdict."""
+
+    seconds = 0.0
+
+
+@pytest.fixture(autouse=True)
+def modelled_time(monkeypatch):
+    monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
+
+
 class Faulty(Engine):
-    """`loses_salt` says for which jobs."""
+    """`loses_salt` says for which jobs. A token that isn't cached costs 1 ms on the Clock, and no real time."""
 
     def __init__(self, loses_salt=lambda job: False, hide_counts=False, **fields):
-        super().__init__(**{"prefill_seconds": 0.001, **fields})
+        super().__init__(prefill_seconds=0, word_seconds=0, **fields)
         self.loses_salt = loses_salt
         self.hide_counts = hide_counts
 
     async def prefill(self, job):
         cached = await super().prefill(replace(job, salt=None) if self.loses_salt(job) else job)
+        Clock.seconds += (len(job.tokens) - cached) / 1000
         return None if self.hide_counts else cached
 
 
@@ -108,8 +123,21 @@ def test_hidden_counts_are_timed_and_never_taken_for_zero(behind_saltgate, leaks
     assert [name.endswith("timed") for name in named(result, verdict)] == [True] * 4
 
 
+@pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
+def test_the_real_clock_runs_until_the_first_token_and_not_the_opening_of_a_stream(api, monkeypatch):
+    """A lower bound, which load can't break."""
+
+    class Slow(Engine):
+        async def prefill(self, job):
+            await asyncio.sleep(0.1)
+
+    monkeypatch.undo()
+    with serving(make_app(Slow())) as port, Target(f"http://127.0.0.1:{port}", None, "m", lambda: None) as target:
+        assert target.ask(Caller("A"), Case(api, Mode.STREAM), "Hello").milliseconds > 90
+
+
 def test_caching_off_is_inconclusive(behind_saltgate):
-    result = behind_saltgate(Faulty(memory=MemoryTier(capacity=0), prefill_seconds=0))("--endpoint", "chat")
+    result = behind_saltgate(Faulty(memory=MemoryTier(capacity=0)))("--endpoint", "chat")
     assert result["verdict"] == "inconclusive"
     assert len(named(result, "inconclusive")) == len(result["cache"]) == 5
 
@@ -138,7 +166,7 @@ def test_a_saved_file_of_format_1_opens_and_a_restart_without_an_external_cache_
 
 @pytest.mark.parametrize(("repeats", "verdict"), [(3, "leak"), (1, "inconclusive")])
 def test_leaky_replicas_are_never_called_isolated(behind_saltgate, repeats, verdict):
-    replicas = Replicas([Faulty(lambda job: True, prefill_seconds=0) for _ in range(3)])
+    replicas = Replicas([Faulty(lambda job: True) for _ in range(3)])
     assert behind_saltgate(replicas)("--endpoint", "messages", "--repeats", repeats)["verdict"] == verdict
 
 

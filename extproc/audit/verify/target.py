@@ -2,11 +2,11 @@
 
 import json
 import ssl
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from time import perf_counter, sleep
 
 import httpx
 
@@ -84,7 +84,7 @@ class Target(ExitStack):
                 if dig(event, "error") or dig(event, "response", "error") or not isinstance(event, dict):
                     raise Failure(f"{caller.name} got a 200 that holds an error, or no JSON")
                 if first_token is None and (case.mode is Mode.WHOLE or has_token(event)):
-                    first_token = time.perf_counter()
+                    first_token = perf_counter()
                 if (count := case.api.cached(event)) is not None:
                     cached = count
         if first_token is None:
@@ -102,13 +102,13 @@ class Target(ExitStack):
             for tries_left in reversed(range(_RATE_LIMIT_TRIES)):
                 self.requests += 1
                 self._on_request()
-                started = time.perf_counter()
+                started = perf_counter()
                 with client.stream(method, self.url + path, json=body, headers=headers) as response:
                     if response.status_code != 429 or not tries_left:
                         yield response, started
                         return
                 wait = response.headers.get("retry-after", "")
-                time.sleep(min(int(wait), 60) if wait.isdecimal() else 1)
+                sleep(min(int(wait), 60) if wait.isdecimal() else 1)
         except httpx.RequestError as error:
             hint = " Pass its CA with --ca." if "CERTIFICATE_VERIFY_FAILED" in str(error) else ""
             cause = error if isinstance(error, httpx.ConnectError) else type(error).__name__
