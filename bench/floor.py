@@ -9,25 +9,23 @@ import sys
 import grpc
 
 from extproc.cli import main
-from extproc.isolation.identity import Identity
+from extproc.isolation.decision import Decision
 from extproc.sidecar import messages, tuning
 from extproc.sidecar.processor import Processor, Stream
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 
-_ANYONE = Identity("anyone")
-_CONTINUE = wire.ProcessingResponse(request_headers={}).SerializeToString()
 _MARKED = wire.ProcessingResponse(dynamic_metadata={"saltgate": {"admitted": True}}).SerializeToString()
 
 
 async def _receive(stream: Stream) -> bytes:
     await stream.read()
-    await stream.write(_CONTINUE)
+    await stream.write(messages.SEND_THE_BODY)
     message = await stream.read()
     return wire.ProcessingRequest.FromString(message).request_body.body if isinstance(message, bytes) else b""
 
 
 async def tuned(_self: Processor, stream: Stream) -> bytes:
-    return messages.body_reply(await _receive(stream), _ANYONE, None)
+    return messages.decision_reply(Decision(await _receive(stream), {}, (), {"admitted": True}, ()), None)
 
 
 async def stock(_self: Processor, stream: Stream) -> None:

@@ -15,7 +15,7 @@ from bench.soak import soak
 from bench.wrk import load
 from extproc import keys
 from extproc.isolation.identity import Key
-from extproc.isolation.limits import MAX_COMMAS, MAX_PARTS
+from extproc.sidecar.complexity import MAX_COMMAS, MAX_PARTS
 
 FULL = 33_500_000
 

@@ -135,7 +135,7 @@ def _key(node: Node, tenant: str) -> tuple[str, Key]:
 
 
 def members(node: Node, what: str, allowed: Collection[str] | None = None) -> dict[str, Node]:
-    if node.tag == _NULL:
+    if _is_null(node):
         return {}
     if not isinstance(node, MappingNode):
         raise _Mistake(node, f"{what} must be a mapping of 'name: value'. Check the indentation.")
@@ -155,8 +155,12 @@ def members(node: Node, what: str, allowed: Collection[str] | None = None) -> di
     return found
 
 
+def _is_null(node: Node) -> bool:
+    return node.tag == _NULL and isinstance(node, ScalarNode)  # a tag on a mapping must not hide its scope
+
+
 def _items(node: Node) -> list[Node]:
-    if not isinstance(node, SequenceNode) and node.tag != _NULL:
+    if not isinstance(node, SequenceNode) and not _is_null(node):
         raise _Mistake(node, "keys must be a list. Start each key with '- '.")
     return node.value if isinstance(node, SequenceNode) else []
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["extproc.isolation.body", "extproc.isolation.fields"]):
+with atheris.instrument_imports(include=["extproc.isolation"]):
     from tests.unit.agreement import ADMISSIONS, took_fast_path
 
 from tests.common import ROOT

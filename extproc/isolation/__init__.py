@@ -1,1 +1,1 @@
-"""The rules, as pure functions: no gRPC and no I/O. Start at admission.py, then body.py."""
+"""What a request means and what becomes of it: no gRPC, no I/O, no cost. Start at admission.py, then rules.py."""

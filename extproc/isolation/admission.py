@@ -1,20 +1,22 @@
 """Everything that can be settled from the headers, so that a stranger is refused before the upload."""
 
+import re
+
 from msgspec import Struct
 
 from extproc.isolation.endpoints import Endpoint
-from extproc.isolation.identity import Identity, Tenants, identify
-from extproc.isolation.limits import check_size
+from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope, Wishes, narrowest, read_wishes
 from extproc.isolation.settings import Settings
 
-# Credentials; a salt carrier that outranks the body's in some routers; and ways to pick a replica or read its load.
-_REMOVED_HEADERS = frozenset(
-    ("authorization", "x-api-key", "x-tenant-id", "x-data-parallel-rank", "endpoint-load-metrics-format")
+_REMOVED_HEADERS = re.compile(
+    "authorization|x-api-key"  # credentials
+    "|x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
+    "|x-data-parallel-rank|endpoint-load-metrics-format"  # ways to pick a replica or read its load
 )
-
+MAX_BODY_BYTES = 32 * 2**20
 NO_BODY = (400, "no_body", "This endpoint needs a JSON object as its body.")
 
 
@@ -27,25 +29,26 @@ class Admission(Struct, frozen=True):
     wishes: Wishes
     size: int | None
     """The body's length, where the client declared it."""
+    remove_headers: list[str]
 
 
-def admit(request: Request, endpoint: Endpoint, settings: Settings, tenants: Tenants) -> Admission:
-    identity = identify(request, tenants, settings.tenant, settings.user)
+def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
     size = _check_body(request, endpoint)
-    if endpoint.opened_by:
-        return Admission(settings, endpoint, identity, None, Wishes(), size)
+    remove = [name for name in request.headers if name == identity.user_header or _REMOVED_HEADERS.fullmatch(name)]
+    if not endpoint.scoped:
+        return Admission(settings, endpoint, identity, None, Wishes(), size, remove)
 
     wishes = read_wishes(request)
     scope = narrowest(settings.scope, identity.policy.scope, wishes.scope, has_user=identity.user is not None)
     if not wishes.store and not endpoint.carries_kv_params:
         raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
-    return Admission(settings, endpoint, identity, scope, wishes, size)
+    return Admission(settings, endpoint, identity, scope, wishes, size, remove)
 
 
 def _check_body(request: Request, endpoint: Endpoint) -> int | None:
-    if endpoint.method == "GET":
+    if not endpoint.has_body:
         if request.has_body:
-            raise Refusal(400, "unexpected_body", "Send this GET without a body.")
+            raise Refusal(400, "unexpected_body", f"Send this {endpoint.method} without a body.")
         return 0
     size = int(request.first("content-length")) if "content-length" in request.headers else None
     if not request.has_body or size == 0:
@@ -60,6 +63,6 @@ def _check_body(request: Request, endpoint: Endpoint) -> int | None:
     return size
 
 
-def headers_to_remove(request: Request, identity: Identity) -> tuple[str, ...]:
-    named = _REMOVED_HEADERS | {identity.user_header} if identity.user_header else _REMOVED_HEADERS
-    return tuple([name for name in request.headers if name in named or name[:8] == "x-cache-"])
+def check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise Refusal(413, "too_large", "The body is over 32 MiB, as sent or with its salt added. Send less.")

@@ -1,7 +1,9 @@
 """The endpoints that can be reached. All else is closed."""
 
+import re
 from collections.abc import Callable, Mapping, Set
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
@@ -19,25 +21,17 @@ def is_on(flag: object) -> bool:
     return flag not in (None, False)
 
 
-def _is_given(value: object) -> bool:
-    return value is not None
-
-
-def _always(_value: object) -> bool:
-    return True
-
-
 _NO_OWNER_CHECK = "is not available here, because vLLM's response store has no owner check."
 _STORED_RESPONSES = (
     RefusedField(
         "previous_response_id",
-        _is_given,
+        lambda value: value is not None,
         f"previous_response_id {_NO_OWNER_CHECK} Send the whole conversation as input.",
     ),
     RefusedField("background", is_on, f"background {_NO_OWNER_CHECK} Wait for the response, or stream it."),
 )
 _PLUGIN_PROMPT = (
-    RefusedField("data", _always, "data is not available here: a plugin builds that prompt. Send input."),
+    RefusedField("data", lambda _: True, "data is not available here: a plugin builds that prompt. Send input."),
 )
 
 _MEDIA = ("messages", "input")
@@ -47,9 +41,13 @@ _SCORE_MEDIA = (*_MEDIA, "text_1", "text_2", "data_1", "data_2", "queries", "ite
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     path: str
+    """`{id}` stands for one segment."""
     method: str = "POST"
+    has_body: bool = True
+    scoped: bool = True
+    """Whether it fills the prefix cache, and so gets a scope and a salt."""
     opened_by: str | None = None
-    """The word in saltgate-open that opens it. Such an endpoint fills no prefix cache, and gets no scope or salt."""
+    """The word in saltgate-open without which it is closed."""
     carries_kv_params: bool = False
     media_fields: tuple[str, ...] = _MEDIA
     refused: tuple[RefusedField, ...] = ()
@@ -71,22 +69,27 @@ ENDPOINTS = (
     Endpoint("/v1/rerank", media_fields=_SCORE_MEDIA),
     Endpoint("/v2/rerank", media_fields=_SCORE_MEDIA),
     Endpoint("/generative_scoring", media_fields=_SCORE_MEDIA),
-    Endpoint("/v1/models", method="GET", opened_by="models"),
-    Endpoint("/v1/messages/count_tokens", opened_by="count_tokens"),
-    Endpoint("/tokenize", opened_by="tokenize"),
-    Endpoint("/detokenize", opened_by="detokenize"),
+    Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
+    Endpoint("/v1/messages/count_tokens", scoped=False, opened_by="count_tokens"),
+    Endpoint("/tokenize", scoped=False, opened_by="tokenize"),
+    Endpoint("/detokenize", scoped=False, opened_by="detokenize"),
 )
-OPENABLE = tuple(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by)
-_BY_ROUTE = {(endpoint.method.encode(), endpoint.path.encode()): endpoint for endpoint in ENDPOINTS}
+OPENABLE = tuple(dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by))
 
 
 def find(request: Request, path_prefix: str, opened: Set[str]) -> Endpoint:
-    # Bytes are compared as they came. vLLM decodes percent escapes, so any looser match could name another handler.
-    path, prefix = request.path, path_prefix.encode()
-    endpoint = _BY_ROUTE.get((request.first(":method"), path[len(prefix) :])) if path.startswith(prefix) else None
+    route = request.first(":method") + b" " + request.path
+    endpoint = next((each for pattern, each in _patterns(path_prefix) if pattern.fullmatch(route)), None)
     if endpoint is None or "upgrade" in request.headers:
         raise Refusal(404, "closed_endpoint", "This endpoint is not served here. Check the method and the path.")
     if endpoint.opened_by and endpoint.opened_by not in opened:
         remedy = f"The operator can add {endpoint.opened_by} to saltgate-open."
         raise Refusal(404, "closed_endpoint", f"This endpoint is closed. {remedy}")
     return endpoint
+
+
+@lru_cache(256)
+def _patterns(prefix: str) -> list[tuple[re.Pattern[bytes], Endpoint]]:
+    # Bytes are compared as they came. vLLM decodes percent escapes, so any looser match could name another handler.
+    routes = (f"{each.method} {re.escape(prefix)}{each.path.format(id='[^/]+')}" for each in ENDPOINTS)
+    return [(re.compile(route.encode()), each) for route, each in zip(routes, ENDPOINTS, strict=True)]

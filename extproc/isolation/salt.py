@@ -7,16 +7,17 @@ that are joined with "/" are percent-encoded, so two different callers never giv
 """
 
 import base64
+import hmac
 import re
 import secrets
 from dataclasses import dataclass, field
-from functools import cache
+from typing import Literal
 from urllib.parse import quote
-
-from cryptography.hazmat.primitives import hashes, hmac
 
 from extproc.isolation.identity import Identity
 from extproc.isolation.scope import Scope
+
+Purpose = Literal["fingerprint"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +34,17 @@ class Secret:
             raise ValueError("must be an even number of hex digits, on one line, and nothing else")
         return cls(bytes.fromhex(text.strip()))
 
-    def sign(self, text: str) -> bytes:
-        mac = _keyed(self._key).copy()
-        mac.update(text.encode())
-        return mac.finalize()
+    def keyed(self, purpose: Purpose, *parts: str) -> bytes:
+        """All that is derived from the secret besides the salt: the purpose, then each part with its length.
 
-
-@cache
-def _keyed(key: bytes) -> hmac.HMAC:
-    return hmac.HMAC(key, hashes.SHA256())  # to copy it is several times quicker than to make it
+        No purpose starts like another or with "v1|", so no such message equals another's, or a salt's.
+        """
+        mac = hmac.new(self._key, purpose.encode(), "sha256")
+        for part in parts:
+            data = part.encode(errors="surrogatepass")  # JSON can spell half a pair
+            mac.update(len(data).to_bytes(8))
+            mac.update(data)
+        return mac.digest()
 
 
 def message(deployment: str, scope: Scope, identity: Identity, session: str | None) -> str:
@@ -68,7 +71,7 @@ def derive(secret: Secret, deployment: str, scope: Scope, identity: Identity, se
         return None
     if scope is Scope.request:
         return _encode(secrets.token_bytes(32))
-    return _encode(secret.sign(message(deployment, scope, identity, session)))
+    return _encode(hmac.digest(secret._key, message(deployment, scope, identity, session).encode(), "sha256"))
 
 
 def _encode(raw: bytes) -> str:

@@ -5,9 +5,11 @@ A request reserves its bytes at the headers message, before Envoy has buffered t
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from extproc.isolation.limits import MAX_BODY_BYTES
+from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 
 MIB = 2**20
@@ -44,6 +46,17 @@ class Budget:
     def __init__(self, large_bytes: int) -> None:
         self._large = Pool(large_bytes, max(large_bytes * 3 // 8, MAX_BODY_BYTES))
         self._small = Pool(large_bytes // 2, large_bytes // 8)
+
+    @asynccontextmanager
+    async def reserved(self, tenant: str, size: int | None) -> AsyncIterator[None]:
+        if size is None:
+            size = await self.take_unknown(tenant)
+        else:
+            self.take(tenant, size)
+        try:
+            yield
+        finally:
+            self.give_back(tenant, size)
 
     def take(self, tenant: str, size: int) -> None:
         (self._small if size <= SMALL_BYTES else self._large).take(tenant, size)

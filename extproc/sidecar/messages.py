@@ -1,24 +1,16 @@
 """Translates between Envoy's messages and our values."""
 
 from collections.abc import Mapping
-from functools import lru_cache
 from typing import cast
 
-from extproc.isolation.identity import Identity
+from extproc.isolation.decision import Decision
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
-from extproc.isolation.scope import Scope
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 
 NAMESPACE = "saltgate"
-_FRAME_FROM_BYTES = 64 * 1024
-_BODY_FIELDS = (
-    wire.BodyMutation.BODY_FIELD_NUMBER,
-    wire.CommonResponse.BODY_MUTATION_FIELD_NUMBER,
-    wire.BodyResponse.RESPONSE_FIELD_NUMBER,
-    wire.ProcessingResponse.REQUEST_BODY_FIELD_NUMBER,
-)
-_BUFFERED = wire.ProtocolConfiguration.BUFFERED
+SEND_THE_BODY = wire.ProcessingResponse(request_headers={}).SerializeToString()
+"""The reply to the headers of a request with a body. It changes nothing, and has no marker."""
 
 
 def read_headers(data: bytes) -> tuple[Request, bool]:
@@ -34,7 +26,7 @@ def read_headers(data: bytes) -> tuple[Request, bool]:
         metadata=message.metadata_context.filter_metadata,
         attributes=cast("Mapping[str, object]", attributes["envoy.filters.http.ext_proc"]) if attributes else {},
     )
-    buffered = message.protocol_config.request_body_mode == _BUFFERED
+    buffered = message.protocol_config.request_body_mode == wire.ProtocolConfiguration.BUFFERED
     return request, buffered and bool(headers) and not message.observability_mode
 
 
@@ -43,57 +35,19 @@ def read_body(data: bytes) -> bytes:
     return wire.ProcessingRequest.FromString(data).request_body.body
 
 
-@lru_cache(64)
-def headers_reply(remove: tuple[str, ...], engine_key: str | None) -> bytes:
+def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
+    """The new body, the header changes and the marker go in one message, so Envoy gets all of them or none."""
     reply = wire.ProcessingResponse()
-    mutation = reply.request_headers.response.header_mutation
-    mutation.remove_headers.extend(remove)
+    response = (reply.request_headers if decision.body is None else reply.request_body).response
+    mutation = response.header_mutation
+    mutation.remove_headers.extend(decision.remove_headers)
+    _set(mutation, decision.set_headers)
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
-    return reply.SerializeToString()
-
-
-def body_reply(body: bytes, identity: Identity, scope: Scope | None) -> bytes:
-    """The new body, its length and the marker, in one message."""
-    reply = wire.ProcessingResponse.FromString(_blank_body_reply(identity.tenant, identity.key_id, scope))
-    response = reply.request_body.response
-    response.header_mutation.set_headers[0].header.raw_value = b"%d" % len(body)
-    if len(body) < _FRAME_FROM_BYTES:
-        response.body_mutation.body = body
-        return reply.SerializeToString()
-    return b"".join((reply.SerializeToString(), _body_frame(len(body)), body))
-
-
-def _body_frame(size: int) -> bytes:
-    """What precedes a body on the wire, as request_body.response.body_mutation.body. It spares three copies of it."""
-    frame = b""
-    for number in _BODY_FIELDS:
-        rest = size + len(frame)
-        # Wire type 2, then the length as a varint of four bytes, which holds up to 256 MiB.
-        frame = (
-            bytes((number << 3 | 2, rest & 127 | 128, rest >> 7 & 127 | 128, rest >> 14 & 127 | 128, rest >> 21))
-            + frame
-        )
-    return frame
-
-
-@lru_cache(4096)
-def _blank_body_reply(tenant: str, key_id: str | None, scope: Scope | None) -> bytes:
-    reply = wire.ProcessingResponse.FromString(_marker(tenant, key_id, scope))
-    _set(reply.request_body.response.header_mutation, {"content-length": ""})
-    return reply.SerializeToString()
-
-
-def marked(reply: bytes, identity: Identity) -> bytes:
-    """For a request without a body. protobuf merges messages that are joined."""
-    return reply + _marker(identity.tenant, identity.key_id, None)
-
-
-def _marker(tenant: str, key_id: str | None, scope: Scope | None) -> bytes:
-    """What the gates look for."""
-    values = {"tenant": tenant, "scope": None if scope is None else scope.name, "key": key_id}
-    reply = wire.ProcessingResponse()
-    reply.dynamic_metadata[NAMESPACE] = {"admitted": True, **{name: text for name, text in values.items() if text}}
+    if decision.body is not None:
+        _set(mutation, {"content-length": str(len(decision.body))})
+        response.body_mutation.body = decision.body
+    reply.dynamic_metadata.fields[NAMESPACE].struct_value.update(decision.marker)
     return reply.SerializeToString()
 
 

@@ -28,8 +28,7 @@ class Metrics:
         self.failed_reloads = counter("tenants_reload_failures", "Broken tenants files, counted by each worker.")
         self.body_bytes = Histogram("saltgate_body_bytes", "Bodies as sent.", buckets=_BYTES, registry=own)
         self.seconds = Histogram("saltgate_processing_seconds", "Less the upload.", buckets=_SECONDS, registry=own)
-        # Every salt's message starts with "v1|", so this is part of none.
-        fingerprint = secret.sign("fingerprint").hex()[:12]
+        fingerprint = secret.keyed("fingerprint").hex()[:12]
         info = Gauge(
             "saltgate_secret_info", "Replicas must agree.", ["fingerprint"], registry=own, multiprocess_mode="max"
         )

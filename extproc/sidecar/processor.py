@@ -1,23 +1,20 @@
-"""One gRPC call is one HTTP request. Every way out of it is a rewritten request with the marker, or a refusal."""
+"""One gRPC call is one HTTP request. Every way out of it is a Decision with the marker, or a refusal."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
-from time import perf_counter
 from typing import Protocol
 
 from extproc.isolation import endpoints
-from extproc.isolation.admission import NO_BODY, Admission, admit, headers_to_remove
-from extproc.isolation.identity import Tenants
+from extproc.isolation.admission import NO_BODY, Admission, admit, check_size
+from extproc.isolation.decision import Decision
+from extproc.isolation.identity import Tenants, identify
 from extproc.isolation.refusal import Refusal
-from extproc.isolation.request import Request
-from extproc.isolation.scope import Scope
 from extproc.isolation.settings import Settings
 from extproc.sidecar import messages
 from extproc.sidecar.budget import Budget
-from extproc.sidecar.log import log, log_fault
-from extproc.sidecar.metrics import Metrics
-from extproc.sidecar.rewriter import Rewriter
+from extproc.sidecar.journal import Call, Journal
+from extproc.sidecar.scheduler import Scheduler
 
 _WRONG_MODE = (
     "Envoy is set up wrongly: ext_proc needs request_header_mode SEND and request_body_mode BUFFERED, "
@@ -34,32 +31,14 @@ class Stream(Protocol):
     def invocation_metadata(self) -> Iterable[tuple[str, str]]: ...
 
 
-class TenantsSource(Protocol):
-    current: Tenants
-
-
-@dataclass(slots=True)
-class Call:
-    """As much as is known of a request so far, for its refusal, the log and the metrics."""
-
-    request: Request = Request({}, has_body=False)  # noqa: RUF009 (frozen)
-    endpoint: str = "other"
-    tenant: str | None = None
-    scope: Scope | None = None
-    seconds: float = 0
-
-    @property
-    def request_id(self) -> str:
-        return self.request.first("x-request-id")[:128].decode(errors="replace")
-
-
 @dataclass
 class Processor:
     defaults: Settings
-    tenants: TenantsSource
-    rewriter: Rewriter
+    tenants: Tenants
+    """Replaced when the file changes."""
+    scheduler: Scheduler
     budget: Budget
-    metrics: Metrics
+    journal: Journal
     engine_key: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -67,77 +46,49 @@ class Processor:
 
     async def process(self, stream: Stream) -> bytes:
         """Returns the last reply. It ends the call, so that the sidecar can restart during the response."""
-        call = Call()
+        call = Call(self.tenants)
         try:
-            last_reply = await self._decide(stream, call)
-        except Refusal as refusal:
-            return self._refuse(refusal, call)
+            admission = self._on_headers(await stream.read(), stream.invocation_metadata(), call)
+            decision = await self._on_body(stream, admission, call)
+            reply = messages.decision_reply(decision, self.engine_key)
+            self.journal.admitted(call, admission, decision)
+            return reply
+        except Refusal as error:
+            refusal = error.with_traceback(None)  # its frames hold the body
         except Exception as error:
-            log_fault(error, request_id=call.request_id)
-            return self._refuse(Refusal(500, "fault", _FAULT), call)
-        self._count(call, "admitted")
-        return last_reply
+            self.journal.fault(call, error)
+            refusal = Refusal(500, "fault", _FAULT)
+        self.journal.refused(call, refusal)
+        return messages.refusal_reply(refusal, call.request.path)
 
-    async def _decide(self, stream: Stream, call: Call) -> bytes:
-        admission = self._on_headers(_message(await stream.read()), stream.invocation_metadata(), call)
-        reply = messages.headers_reply(headers_to_remove(call.request, admission.identity), self.engine_key)
-        if not call.request.has_body:  # only an opened GET gets here without one
-            return messages.marked(reply, admission.identity)
-
-        tenant, size = admission.identity.tenant, admission.size
-        if size is None:
-            size = await self.budget.take_unknown(tenant)
-        else:
-            self.budget.take(tenant, size)
-        try:
-            await stream.write(reply)
-            return await self._on_body(messages.read_body(_message(await stream.read())), admission, call)
-        finally:
-            self.budget.give_back(tenant, size)
-
-    def _on_headers(self, message: bytes, metadata: Iterable[tuple[str, str]], call: Call) -> Admission:
-        started = perf_counter()
-        call.request, safe_mode = messages.read_headers(message)
+    def _on_headers(self, message: object, metadata: Iterable[tuple[str, str]], call: Call) -> Admission:
+        call.start_clock()
+        call.request, safe_mode = messages.read_headers(_present(message))
         if not safe_mode:  # in the other modes Envoy can forward bytes that we never saw, even past a gate
             raise Refusal(500, "wrong_mode", _WRONG_MODE)
         settings = self._settings(tuple(metadata))
-        endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
-        call.endpoint = endpoint.path
-        admission = admit(call.request, endpoint, settings, self.tenants.current)
-        call.tenant, call.seconds = admission.identity.tenant, perf_counter() - started
-        return admission
+        call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
+        call.identity = identify(call.request, self.tenants, settings.tenant, settings.user)
+        return admit(call.request, call.endpoint, call.identity, settings)
 
-    async def _on_body(self, content: bytes, admission: Admission, call: Call) -> bytes:
-        started = perf_counter()
-        self.metrics.body_bytes.observe(len(content))
-        job = self.rewriter.rewrite(content, admission)
-        del content  # up to 32 MiB, which must not be held here while a helper works on its own copy
-        rewritten = await job
-        call.scope = rewritten.scope
-        for name in rewritten.dropped:
-            self.metrics.dropped.labels(name).inc()
-        if admission.scope is Scope.session and rewritten.scope is Scope.request:
-            self.metrics.session_fallbacks.inc()
-        reply = messages.body_reply(rewritten.body, admission.identity, rewritten.scope)
-        self.metrics.seconds.observe(call.seconds + perf_counter() - started)
-        return reply
-
-    def _refuse(self, refusal: Refusal, call: Call) -> bytes:
-        self._count(call, "refused")
-        self.metrics.refusals.labels(refusal.reason).inc()
-        details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
-        level = "error" if refusal.status == 500 else "info"
-        log(level, "refused", request_id=call.request_id, tenant=call.tenant, **details)
-        return messages.refusal_reply(refusal, call.request.path)
-
-    def _count(self, call: Call, outcome: str) -> None:
-        labels = [call.endpoint, "" if call.scope is None else call.scope.name, outcome]
-        if self.metrics.by_tenant:  # an identity provider can name tenants without end, and the file can't
-            labels.append(call.tenant if call.tenant and call.tenant in self.tenants.current.policies else "")
-        self.metrics.requests(*labels).inc()
+    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
+        if not admission.endpoint.has_body:
+            return await self.scheduler.decide(b"{}", admission)
+        call.stop_clock()
+        async with self.budget.reserved(admission.identity.tenant, admission.size):
+            await stream.write(messages.SEND_THE_BODY)
+            return await self.scheduler.decide(_content(await stream.read(), call), admission)
 
 
-def _message(message: object) -> bytes:
-    if not isinstance(message, bytes):  # Envoy has closed its side. Ending quietly would tell it to carry on.
+def _content(message: object, call: Call) -> bytes:
+    call.start_clock()
+    content = _present(messages.read_body(_present(message)))
+    call.body_bytes = len(content)
+    check_size(len(content))
+    return content
+
+
+def _present(data: object) -> bytes:
+    if not isinstance(data, bytes) or not data:  # Envoy may have closed its side. Silence would tell it to carry on.
         raise Refusal(*NO_BODY)
-    return message
+    return data

@@ -23,7 +23,7 @@ class TenantsFile:
         self._loaded = _stamp(path) if path else ()
         self.current = tenants.load(path) if path else Tenants()
 
-    async def follow(self) -> None:
+    async def follow(self, use: Callable[[Tenants], None]) -> None:
         seen = self._loaded
         while path := self._path:
             await asyncio.sleep(_POLL_SECONDS)
@@ -36,6 +36,7 @@ class TenantsFile:
                 if _stamp(path) != seen:
                     continue
                 self.current = fresh
+                use(fresh)
                 log("info", "tenants_reloaded", tenants=len(fresh.policies), keys=len(fresh.keys))
             except Problem as problem:
                 self._on_failure()

@@ -10,15 +10,17 @@ import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
 from extproc.address import Address
+from extproc.isolation.identity import Tenants
 from extproc.problem import Problem
 from extproc.sidecar import admin, tuning
 from extproc.sidecar.budget import Budget
 from extproc.sidecar.config import Config
+from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import log, log_fault
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor, Stream
 from extproc.sidecar.reload import TenantsFile
-from extproc.sidecar.rewriter import Rewriter
+from extproc.sidecar.scheduler import Scheduler
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _OPTIONS = (
@@ -42,10 +44,10 @@ class Worker:
         self.tenants = TenantsFile(config.tenants_file, self.metrics.failed_reloads.inc)
         self.processor = Processor(
             config.defaults,
-            self.tenants,
-            Rewriter(config.secret),
+            self.tenants.current,
+            Scheduler(config.secret),
             Budget(config.upload_budget),
-            self.metrics,
+            Journal(self.metrics),
             config.engine_key,
         )
         self.calls: set[asyncio.Task[Any] | None] = set()
@@ -58,7 +60,10 @@ class Worker:
         try:
             uvloop.run(self._run(on_stop))
         finally:
-            self.processor.rewriter.helper.release()
+            self.processor.scheduler.helper.release()
+
+    def _use(self, tenants: Tenants) -> None:
+        self.processor.tenants = tenants
 
     async def _process(self, _requests: object, stream: Stream) -> bytes:
         self.calls.add(task := asyncio.current_task())
@@ -74,7 +79,7 @@ class Worker:
         signals: asyncio.Queue[int] = asyncio.Queue()
         for each in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(each, signals.put_nowait, each)
-        chores = [asyncio.create_task(each) for each in (self.tenants.follow(), tuning.keep_trimming())]
+        chores = [asyncio.create_task(each) for each in (self.tenants.follow(self._use), tuning.keep_trimming())]
         address = self.config.addresses[self.index]
         server, checks = await self._listen(address)
         if self.index == 0 and self.config.admin:

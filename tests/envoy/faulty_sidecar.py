@@ -6,7 +6,7 @@ import sys
 import grpc
 
 from extproc.cli import main
-from extproc.isolation import body
+from extproc.isolation import rules
 from extproc.sidecar import messages
 from extproc.sidecar.processor import Processor
 
@@ -17,7 +17,7 @@ async def ends_at_once(_self, stream):
 
 async def ends_before_the_body_reply(_self, stream):
     await stream.read()
-    await stream.write(messages.headers_reply((), None))
+    await stream.write(messages.SEND_THE_BODY)
     await stream.read()
 
 
@@ -36,7 +36,7 @@ def quotes_the_body(content, *_):
 if __name__ == "__main__":
     fault = sys.argv.pop(1)
     if fault == "quotes_the_body":
-        body.rewrite = quotes_the_body
+        rules.decide = quotes_the_body
     else:
         Processor.process = globals()[fault]
         # Only a streaming handler can end its call without a reply.

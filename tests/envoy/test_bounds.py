@@ -53,8 +53,8 @@ def test_uploads_past_a_tenants_share_get_a_429_until_the_others_end(own, framin
 
 def test_heavy_bodies_are_not_on_the_event_loop_and_a_dead_helper_is_replaced(own):
     own.open()
-    heavy = {"messages": [{"uuid": 1}] * 5000}
-    assert own.passed(body=heavy).json["messages"] == [{}] * 5000
+    heavy = {"messages": [{"uuid": 1}] * 100_000}
+    assert own.passed(body=heavy).json["messages"] == [{}] * 100_000
     (helper,) = helpers(own)
     os.kill(helper.pid, signal.SIGSTOP)
     with raw.connect(own) as stuck:

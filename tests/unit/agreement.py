@@ -2,7 +2,10 @@
 
 import json
 
-from extproc.isolation import body
+from msgspec.structs import astuple
+
+from extproc.isolation import rules
+from extproc.isolation.body import Body, LazyBody, Unusual
 from extproc.isolation.refusal import Refusal
 from tests.unit.bodies import PATHS
 from tests.unit.rules import SECRET, admission
@@ -15,17 +18,19 @@ ADMISSIONS = [
 ]
 
 
-def outcome(path, content, admitted):
+def outcome(kind, content, admitted):
     try:
-        result = path(content, admitted, SECRET)
+        result = rules.apply(kind(content), admitted, SECRET)
+    except Unusual:
+        return None
     except Refusal as refusal:
         return refusal.args
     # repr tells 1 from 1.0 and True, and keeps the order of keys.
-    return result and (repr(json.loads(result.body)), result.scope, result.dropped)
+    return repr(json.loads(result.body)), *astuple(result)[1:]
 
 
 def took_fast_path(content, admitted):
     """Fails unless the fast path steps aside, or gives what the reference gives."""
-    fast = outcome(body.fast, content, admitted)
-    assert fast is None or fast == outcome(body.reference, content, admitted)
+    fast = outcome(LazyBody, content, admitted)
+    assert fast is None or fast == outcome(Body, content, admitted)
     return fast is not None

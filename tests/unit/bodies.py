@@ -59,39 +59,33 @@ def encoded(texts, encodings=("utf-8", "utf-8", "utf-8", "utf-8-sig", "utf-16", 
 
 bodies = encoded((documents() | documents() | scalars).flatmap(spelled))
 
-# Where two JSON parsers are apt to differ. Whatever `make fuzz` finds goes here.
-TRICKY = [
-    *(
-        b'{"prompt":"%s"}' % text
-        for text in (b"\xff", b"\xc0\xaf", b"\xed\xa0\xbd", b"\x00", b"\x7f", rb"\x", rb"\u12")
-    ),
-    *(
-        b'{"messages":[{"uuid":1,"a":"%s"}]}' % text
-        for text in (rb"\ud83d", rb"\ude00\ud83d", rb"\ud83d\ude00", rb"\u0000\/")
-    ),
+# Where two JSON parsers are apt to differ, by the path that each body must take. Whatever `make fuzz` finds goes here.
+FAST = [
+    b'{"prompt":"\x7f"}',
+    b'{"a":1e400}',
+    *(b'{"messages":[{"uuid":1,"a":"%s"}]}' % text for text in (rb"\ud83d\ude00", rb"\u0000\/")),
     *(
         template % number
-        for template in (b'{"a":%s}', b'{"nvext":{"a":%s}}')
-        for number in (
-            b"1e400",
-            b"1e-400",
-            b"-0",
-            b"-0.0",
-            b"1.",
-            b"01",
-            b"+1",
-            b"1E+2",
-            b"NaN",
-            b"4.9e-324",
-            b"-" + b"9" * 19,
-        )
+        for template in (b'{"a":%s}', b'{"nvext":{"cache_salt":1,"a":%s}}')
+        for number in (b"1e-400", b"-0", b"-0.0", b"1E+2", b"4.9e-324", b"-" + b"9" * 19, b"9" * 1000)
     ),
-    *(b'{"%s":[%s]}' % (b"a" * offset, b"1" * digits) for offset in (1, 2143, 2144, 2145) for digits in (4300, 4301)),
     *(
         b'{"messages":[{"%s":1}]}' % name
         for name in (rb"\u0075uid", rb"uu\u0069d", rb"uui\u0064", rb"\\u0075uid", b"UUID")
     ),
     rb'{"messages":[{"\u0063ontent":[{"uuid":1}],"content":"x"}],"m\u0065ssages":[{"uuid":2}]}',
+]
+FOR_THE_REFERENCE = [
+    b'{"prompt":"\xed\xa0\xbd"}',
+    *(b'{"messages":[{"uuid":1,"a":"%s"}]}' % text for text in (rb"\ud83d", rb"\ude00\ud83d")),
+    b'{"nvext":{"cache_salt":1,"a":1e400}}',
+    b'{"a":NaN,"cache_salt":"x"}',
+    *(b'{"%s":[%s]}' % (b"a" * offset, b"1" * 4300) for offset in (1, 1017, 1018, 1019)),
+]
+NOT_JSON = [
+    *(b'{"prompt":"%s"}' % text for text in (b"\xff", b"\xc0\xaf", b"\x00", rb"\x", rb"\u12")),
+    *(template % number for template in (b'{"a":%s}', b'{"nvext":{"a":%s}}') for number in (b"1.", b"01", b"+1")),
+    *(b'{"%s":[%s]}' % (b"a" * offset, b"1" * 4301) for offset in (1, 1017, 1018, 1019)),
     b'{"a":"\xff","a":1}',
     b'{"a":1,}',
     b'{"a":[1,]}',
@@ -99,3 +93,4 @@ TRICKY = [
     b'{"a":1}\x00',
     b'{"a":1}{"cache_salt":"x"}',
 ]
+TRICKY = FAST + FOR_THE_REFERENCE + NOT_JSON

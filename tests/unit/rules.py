@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 from extproc import tenants
-from extproc.isolation import body, endpoints
+from extproc.isolation import endpoints, rules
 from extproc.isolation.admission import admit
+from extproc.isolation.identity import identify
 from extproc.isolation.request import Request
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
@@ -15,16 +16,17 @@ SECRET = Secret.from_hex(common.SECRET)
 TENANTS = tenants.parse(people.TENANTS, Path("tenants.yaml"))[0]
 
 
-def admission(path="/v1/chat/completions", who="acme", headers=None, known=TENANTS, **settings):
+def admission(path="/v1/chat/completions", who="acme", headers=None, known=TENANTS, has_body=True, **settings):
     """A header's value is text, bytes, or a list of them."""
     given = {":method": "POST", ":path": path, "content-type": "application/json"}
     given |= (people.bearer(who) if who else {}) | (headers or {})
     lists = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
     raw = {name: [each if isinstance(each, bytes) else each.encode() for each in lists[name]] for name in lists}
-    request = Request(raw, has_body=True)
+    request = Request(raw, has_body)
     parsed = Settings().override((f"saltgate-{name.replace('_', '-')}", text) for name, text in settings.items())
-    return admit(request, endpoints.find(request, parsed.path_prefix, parsed.open), parsed, known)
+    endpoint = endpoints.find(request, parsed.path_prefix, parsed.open)
+    return admit(request, endpoint, identify(request, known, parsed.tenant, parsed.user), parsed)
 
 
 def rewritten(document, **how):
-    return json.loads(body.rewrite(json.dumps(document).encode(), admission(**how), SECRET).body)
+    return json.loads(rules.decide(json.dumps(document).encode(), admission(**how), SECRET).body)

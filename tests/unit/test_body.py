@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.isolation.body import rewrite
 from extproc.isolation.refusal import Refusal
+from extproc.isolation.rules import decide
 from tests.common import salt_of
 from tests.unit.bodies import DROPPED, PATHS, bodies
 from tests.unit.rules import SECRET, admission, rewritten
@@ -41,7 +41,7 @@ def expected(document, path):
 @given(bodies, st.sampled_from(PATHS))
 def test_any_body_is_refused_or_has_our_salt_no_dropped_field_and_all_else_unchanged(body, path):
     try:
-        got = json.loads(rewrite(body, admission(path), SECRET).body)
+        got = json.loads(decide(body, admission(path), SECRET).body)
     except Refusal as refusal:
         assert refusal.status == 400
         got = None
@@ -54,7 +54,7 @@ def test_any_body_is_refused_or_has_our_salt_no_dropped_field_and_all_else_uncha
 )
 def test_what_vllm_could_not_parse_is_a_400(body):
     with pytest.raises(Refusal) as caught:
-        rewrite(body, admission(), SECRET)
+        decide(body, admission(), SECRET)
     assert caught.value.status == 400
 
 

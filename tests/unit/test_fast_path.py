@@ -1,11 +1,15 @@
+import json
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.isolation import body
+from extproc.isolation import rules
+from extproc.isolation.refusal import Refusal
 from tests.unit.agreement import ADMISSIONS, took_fast_path
-from tests.unit.bodies import TRICKY, bodies, documents, encoded, scalars, spelled
+from tests.unit.bodies import FAST, FOR_THE_REFERENCE, NOT_JSON, bodies, documents, encoded, scalars, spelled
 from tests.unit.rules import SECRET, admission
+from tests.unit.test_body import expected
 
 admissions = st.sampled_from(ADMISSIONS)
 
@@ -24,26 +28,34 @@ def test_odd_encodings_and_damaged_bodies_agree(content, admitted, place, damage
     took_fast_path(content[:place] + damage + content[place + 1 :], admitted)
 
 
-@pytest.mark.parametrize("content", TRICKY, ids=lambda content: repr(content[:40]))
-def test_known_differences_between_parsers_agree(content):
-    took_fast_path(content, ADMISSIONS[0])
+@pytest.mark.parametrize("content", FAST + FOR_THE_REFERENCE, ids=lambda content: repr(content[:40]))
+def test_where_parsers_differ_the_right_path_runs_and_the_body_keeps_its_meaning(content):
+    assert took_fast_path(content, admission()) == (content in FAST)
+    got = json.loads(rules.decide(content, admission(), SECRET).body)
+    assert repr(got) == repr(expected(json.loads(content), "/v1/chat/completions"))
 
 
-def test_a_prompt_that_mentions_uuid_is_not_parsed_and_keeps_its_bytes():
+@pytest.mark.parametrize("content", NOT_JSON, ids=lambda content: repr(content[:40]))
+def test_the_fast_path_passes_nothing_that_vllm_could_not_parse(content):
+    assert not took_fast_path(content, admission())
+    with pytest.raises(Refusal, match="not_json"):
+        rules.decide(content, admission(), SECRET)
+
+
+def test_a_member_that_no_rule_changes_keeps_its_bytes():
     messages = rb'[ {"content": "row[\"uuid\"] \u00e9", "n": 1.50} ]'
-    assert messages in body.rewrite(b'{"messages":%s}' % messages, admission(), SECRET, may_parse=0).body
+    assert messages in rules.decide(b'{"messages":%s}' % messages, admission(), SECRET).body
 
 
-@pytest.mark.parametrize("content", [b'{"messages":[{"uuid":1}]}', b'{"nvext":{}}', b'{"a":NaN}'])
-def test_parsing_past_the_allowance_is_left_to_the_caller(content):
-    with pytest.raises(body.Heavy):
-        body.rewrite(content, admission(), SECRET, may_parse=1)
+@pytest.mark.parametrize(("rest", "fast"), [(b"", True), (b',"a":NaN', False)], ids=["fast path", "reference"])
+def test_a_rule_on_a_new_field_is_one_entry_and_refuses_on_both_paths(monkeypatch, rest, fast):
+    def no_shortcuts(draft):
+        if draft.body.get("shortcut") == {"on": True}:
+            raise Refusal(400, "refused_field", "No shortcuts.")
 
-
-def test_an_image_with_a_uuid_is_light_but_long_integers_are_not():
-    def rewrite(value):
-        return body.rewrite(b'{"messages":[{"uuid":1,"a":%s}]}' % value, admission(), SECRET, may_parse=500)
-
-    assert b"uuid" not in rewrite(b'"%s"' % (b"x" * 2000)).body
-    with pytest.raises(body.Heavy):
-        rewrite(b"1" * 2000)
+    monkeypatch.setattr(rules, "RULES", (no_shortcuts, *rules.RULES))
+    content = b'{"shortcut":{"on":true}%s}' % rest
+    assert took_fast_path(content, admission()) == fast
+    with pytest.raises(Refusal, match="No shortcuts"):
+        rules.decide(content, admission(), SECRET)
+    assert rules.decide(content.replace(b"true", b"false"), admission(), SECRET).marker["admitted"]

@@ -3,9 +3,9 @@ import json
 
 import pytest
 
-from extproc.isolation.limits import MAX_COMMAS, MAX_PARTS, check_complexity
 from extproc.isolation.refusal import Refusal
 from extproc.sidecar.budget import MIB, Budget
+from extproc.sidecar.complexity import MAX_COMMAS, MAX_PARTS, check_complexity
 
 CODE = '{"a": [1, "\\\\", {"b": "\\""}]}, ' * 250_000
 TOO_MANY = [{}] * MAX_PARTS

@@ -2,18 +2,18 @@
 
 import asyncio
 import json
-from types import SimpleNamespace
 
 import grpc
 import grpc_testing
 import pytest
 
-from extproc.isolation import body
+from extproc.isolation import rules
 from extproc.isolation.settings import Settings
 from extproc.sidecar.budget import Budget
+from extproc.sidecar.journal import Journal
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor
-from extproc.sidecar.rewriter import Rewriter
+from extproc.sidecar.scheduler import Scheduler
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
 from tests.people import HASHES, bearer
@@ -23,6 +23,9 @@ SERVICE = wire.DESCRIPTOR.services_by_name["ExternalProcessor"]
 
 
 class SynchronousServicer:
+    def __init__(self):
+        self.scheduler = Scheduler(SECRET)
+
     def Process(self, requests, context):
         replies = []
 
@@ -37,7 +40,7 @@ class SynchronousServicer:
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
         budget = Budget(2**25)
-        processor = Processor(Settings(), SimpleNamespace(current=TENANTS), Rewriter(SECRET), budget, Metrics(SECRET))
+        processor = Processor(Settings(), TENANTS, self.scheduler, budget, Journal(Metrics(SECRET)))
         last_reply = asyncio.run(processor.process(Stream()))
         budget.take("acme", 2**25)  # however the call ended, all that it reserved is free again
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]
@@ -81,9 +84,9 @@ def status(reply):
 def test_the_marker_comes_with_the_new_body_and_no_sooner():
     first, second = call(headers(), BODY, replies=2)
     assert marker(first) is None
-    assert first.request_headers.response.header_mutation.remove_headers == ["authorization"]
 
     response = second.request_body.response
+    assert response.header_mutation.remove_headers == ["authorization"]
     assert json.loads(response.body_mutation.body) == {"prompt": "x", "cache_salt": salt_of("v1|prod|tenant|acme")}
     (length,) = response.header_mutation.set_headers
     assert (length.header.key, int(length.header.raw_value)) == ("content-length", len(response.body_mutation.body))
@@ -128,7 +131,7 @@ def test_a_fault_is_a_500_that_quotes_nothing(monkeypatch, capsys):
     def broken(content, *_):
         raise KeyError(content)
 
-    monkeypatch.setattr(body, "rewrite", broken)
+    monkeypatch.setattr(rules, "decide", broken)
     reply = call(headers(), BODY, replies=2)[1]
     log = capsys.readouterr().err
     assert status(reply) == 500

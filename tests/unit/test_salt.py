@@ -1,4 +1,7 @@
+import hmac
 import re
+from itertools import permutations
+from typing import get_args
 from urllib.parse import unquote
 
 import pytest
@@ -82,3 +85,13 @@ def test_two_different_secrets_are_refused(tmp_path, monkeypatch):
     monkeypatch.setenv("CACHE_SALT_SECRET", "ff" * 32)
     with pytest.raises(Problem, match="different secrets"):
         load_secret(tmp_path / "secret")
+
+
+def test_the_fingerprint_is_that_of_the_first_release():
+    assert SECRET.keyed("fingerprint") == hmac.digest(bytes.fromhex(common.SECRET), b"fingerprint", "sha256")
+
+
+def test_keyed_values_differ_wherever_their_parts_do():
+    parts = [(), ("",), ("", ""), ("ab",), ("a", "b"), ("a\0", "b"), ("\ud83d",)]
+    assert len({SECRET.keyed("fingerprint", *each) for each in parts}) == len(parts)
+    assert [(a, b) for a, b in permutations(["v1|", *get_args(salt.Purpose)], 2) if a.startswith(b)] == []

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.isolation.body import rewrite
 from extproc.isolation.identity import Key, Policy, Tenants
 from extproc.isolation.refusal import Refusal
+from extproc.isolation.rules import decide
 from extproc.isolation.scope import Scope
 from tests.common import salt_of
 from tests.people import HASHES
@@ -32,7 +32,7 @@ def test_no_mix_of_choices_is_wider_than_any_of_them(listener, tenant, client, u
 
     def run():
         admitted = admission(headers=headers, known=known, scope=listener, client_salt=client_salt)
-        return rewrite(json.dumps({"cache_salt": body_salt}).encode(), admitted, SECRET)
+        return decide(json.dumps({"cache_salt": body_salt}).encode(), admitted, SECRET)
 
     if "user" in choices and not user:
         with pytest.raises(Refusal) as caught:
@@ -43,8 +43,8 @@ def test_no_mix_of_choices_is_wider_than_any_of_them(listener, tenant, client, u
     result = run()
     salt = json.loads(result.body).get("cache_salt")
     narrowest = max(choices, key=ORDER.index)
-    assert result.scope.name == ("request" if narrowest == "session" and not session else narrowest)
-    if result.scope is Scope.request:
+    assert result.marker["scope"] == ("request" if narrowest == "session" and not session else narrowest)
+    if result.marker["scope"] == "request":
         assert len(salt) == 43
         assert salt != json.loads(run().body)["cache_salt"]
     else:

@@ -105,3 +105,7 @@ def test_a_mistake_is_an_error_with_its_line_and_cause(tmp_path, entry, cause):
 def test_a_file_that_is_not_ours_is_an_error(tmp_path, content, cause):
     with pytest.raises(Problem, match=cause):
         load(tmp_path, content)
+
+
+def test_a_tag_hides_no_scope(tmp_path):
+    assert load(tmp_path, "version: 1\ntenants:\n  a: !!null {scope: user}").policies["a"].scope is Scope.user

@@ -10,9 +10,8 @@ from envoy_data_plane.envoy.type import v3 as types
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto, FileDescriptorSet
 from grpc_tools import protoc
 
-from extproc.isolation.identity import Identity
-from extproc.isolation.scope import Scope
-from extproc.sidecar.messages import body_reply
+from extproc.isolation.decision import Decision
+from extproc.sidecar.messages import decision_reply
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import ROOT
 
@@ -63,7 +62,8 @@ def test_the_generated_module_is_current(tmp_path):
 @pytest.mark.parametrize("size", [1, 2**16 - 1, 2**16, 2**21 - 10, 2**21, 2**25])
 def test_a_body_reply_of_any_size_reads_back_whole(size):
     body = b"x" * size
-    reply = wire.ProcessingResponse.FromString(body_reply(body, Identity("acme"), Scope.none))
+    decision = Decision(body, {}, (), {"admitted": True, "tenant": "acme", "scope": "none"}, ())
+    reply = wire.ProcessingResponse.FromString(decision_reply(decision, None))
     assert reply.request_body.response.body_mutation.body == body
     assert [each.header.raw_value for each in reply.request_body.response.header_mutation.set_headers] == [b"%d" % size]
     assert dict(reply.dynamic_metadata["saltgate"].items()) == {"admitted": True, "tenant": "acme", "scope": "none"}

@@ -7,7 +7,7 @@ from datetime import timedelta
 from extproc.audit.check.rules import Finding, found
 from extproc.audit.check.view import View
 from extproc.audit.check.ways import Way
-from extproc.isolation.limits import MAX_BODY_BYTES
+from extproc.isolation.admission import MAX_BODY_BYTES
 
 _LONG_GENERATION = timedelta(minutes=10)
 

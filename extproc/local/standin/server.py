@@ -8,7 +8,7 @@ from functools import partial
 from aiohttp import web
 
 from extproc.address import Address
-from extproc.isolation.limits import MAX_BODY_BYTES
+from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 from extproc.local.standin.apis import APIS, Json, Reply
 from extproc.local.standin.cache import tokenize

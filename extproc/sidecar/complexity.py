@@ -2,18 +2,12 @@
 
 from extproc.isolation.refusal import Refusal
 
-MAX_BODY_BYTES = 32 * 2**20
 MAX_COMMAS = 1_100_000
 """A context of a million token ids fits."""
 MAX_PARTS = 270_000
 """Objects, arrays and strings together, keys among them."""
 
 _UNCOUNTED = bytes(set(range(256)) - set(b',[{"'))
-
-
-def check_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise Refusal(413, "too_large", "The body is over 32 MiB, as sent or with its salt added. Send less.")
 
 
 def check_complexity(body: bytes) -> None:

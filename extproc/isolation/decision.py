@@ -1,0 +1,39 @@
+"""What the rules work on, and what they give."""
+
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct
+
+from extproc.isolation.admission import Admission
+from extproc.isolation.body import Body
+from extproc.isolation.salt import Secret
+from extproc.isolation.scope import Scope
+
+
+class Draft(Struct):
+    """A request on its way through the rules."""
+
+    body: Body
+    admission: Admission
+    secret: Secret
+    scope: Scope | None = None
+    salt: str | None = None
+    headers: dict[str, str] = {}
+    dropped: set[str] = set()
+
+    def __repr__(self) -> str:
+        return "Draft(...)"
+
+
+class Decision(Struct, frozen=True):
+    """The request may go to vLLM, with these changes."""
+
+    body: bytes | None
+    set_headers: Mapping[str, str]
+    remove_headers: Sequence[str]
+    marker: Mapping[str, str | bool]
+    """What the gates look for, and what Envoy may log."""
+    dropped: Sequence[str]
+
+    def __repr__(self) -> str:
+        return "Decision(...)"

@@ -1,0 +1,84 @@
+"""From an admitted request and its body to one Decision. A rule changes the draft, or raises a Refusal."""
+
+from extproc.isolation import media, salt
+from extproc.isolation.admission import Admission, check_size
+from extproc.isolation.body import Body, LazyBody, Unusual
+from extproc.isolation.decision import Decision, Draft
+from extproc.isolation.endpoints import is_on
+from extproc.isolation.refusal import Refusal
+from extproc.isolation.salt import Secret
+from extproc.isolation.scope import Scope, session_id, with_session
+
+_DROPPED = (
+    "cache_salt",
+    "kv_transfer_params",  # its prompt_token_ids replaces a chat's whole prompt
+    "ec_transfer_params",
+    "vllm_xargs",  # can carry the two above
+    "request_id",  # becomes a key in the response store
+)
+
+
+def _refuse(draft: Draft) -> None:
+    for field in draft.admission.endpoint.refused:
+        if field.name in draft.body and field.when(draft.body.get(field.name)):
+            raise Refusal(400, "refused_field", field.message)
+    # vLLM loses kv_transfer_params in a beam search.
+    if not draft.admission.wishes.store and is_on(draft.body.get("use_beam_search")):
+        raise Refusal(400, "store_unsupported", "use_beam_search can't honour x-cache-store: false. Leave one out.")
+
+
+def _settle_scope(draft: Draft) -> None:
+    admission, session = draft.admission, draft.admission.wishes.session
+    if admission.scope is None:
+        return
+    if session is None and admission.settings.client_salt == "narrow":
+        text = draft.body.get("cache_salt")
+        session = session_id(text, "cache_salt") if isinstance(text, str) and text else None
+    draft.scope = with_session(admission.scope, session)
+    draft.salt = salt.derive(draft.secret, admission.settings.deployment, draft.scope, admission.identity, session)
+
+
+def _drop(draft: Draft) -> None:
+    body = draft.body
+    for name in (*_DROPPED, *draft.admission.settings.drop):
+        if name in body:
+            del body[name]
+            draft.dropped.add(name)
+    if isinstance(nvext := body.get("nvext"), dict) and "cache_salt" in nvext:
+        body["nvext"] = {name: value for name, value in nvext.items() if name != "cache_salt"}
+        draft.dropped.add("nvext.cache_salt")
+
+
+def _salt(draft: Draft) -> None:
+    body, endpoint = draft.body, draft.admission.endpoint
+    for name, value in endpoint.forced.items():
+        body[name] = value
+    if draft.salt:
+        body["cache_salt"] = draft.salt
+    keep_out = draft.scope is Scope.request or not draft.admission.wishes.store
+    if keep_out and endpoint.carries_kv_params and body.get("use_beam_search") is not True:
+        body["kv_transfer_params"] = {"xkv_store": False}
+
+
+RULES = (_refuse, _settle_scope, _drop, _salt, media.drop_uuids)
+"""Refuse, then drop, then set, so that no setting can undo a rule."""
+
+
+def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
+    try:
+        return apply(LazyBody(content), admission, secret)
+    except Unusual:
+        return apply(Body(content), admission, secret)
+
+
+def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
+    """A request without a body goes through the same rules, with an empty one that isn't sent."""
+    draft = Draft(body, admission, secret)
+    for rule in RULES:
+        rule(draft)
+    content = body.encode() if admission.endpoint.has_body else None
+    check_size(len(content or b""))
+    identity, scope = admission.identity, None if draft.scope is None else draft.scope.name
+    values = {"tenant": identity.tenant, "scope": scope, "key": identity.key_id}
+    marker: dict[str, str | bool] = {"admitted": True, **{name: value for name, value in values.items() if value}}
+    return Decision(content, draft.headers, admission.remove_headers, marker, sorted(draft.dropped))

@@ -1,0 +1,71 @@
+"""What the log and the metrics say of each request."""
+
+from dataclasses import dataclass
+from time import perf_counter
+
+from extproc.isolation.admission import Admission
+from extproc.isolation.decision import Decision
+from extproc.isolation.endpoints import Endpoint
+from extproc.isolation.identity import Identity, Tenants
+from extproc.isolation.refusal import Refusal
+from extproc.isolation.request import Request
+from extproc.isolation.scope import Scope
+from extproc.sidecar.log import log, log_fault
+from extproc.sidecar.metrics import Metrics
+
+
+@dataclass(slots=True)
+class Call:
+    """As much as is known of a request so far."""
+
+    tenants: Tenants
+    request: Request = Request({}, has_body=False)  # noqa: RUF009 (frozen)
+    endpoint: Endpoint | None = None
+    identity: Identity | None = None
+    body_bytes: int = 0
+    seconds: float = 0
+
+    def start_clock(self) -> None:
+        self.seconds -= perf_counter()
+
+    def stop_clock(self) -> None:
+        self.seconds += perf_counter()
+
+    @property
+    def request_id(self) -> str:
+        return self.request.first("x-request-id")[:128].decode(errors="replace")
+
+
+@dataclass(frozen=True)
+class Journal:
+    metrics: Metrics
+
+    def admitted(self, call: Call, admission: Admission, decision: Decision) -> None:
+        scope = str(decision.marker.get("scope", ""))
+        self._count(call, scope, "admitted")
+        for name in decision.dropped:
+            self.metrics.dropped.labels(name).inc()
+        if admission.scope is Scope.session and scope == Scope.request.name:
+            self.metrics.session_fallbacks.inc()
+        if call.body_bytes:
+            call.stop_clock()
+            self.metrics.seconds.observe(call.seconds)
+
+    def refused(self, call: Call, refusal: Refusal) -> None:
+        self._count(call, "", "refused")
+        self.metrics.refusals.labels(refusal.reason).inc()
+        details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
+        level = "error" if refusal.status == 500 else "info"
+        log(level, "refused", request_id=call.request_id, tenant=call.identity and call.identity.tenant, **details)
+
+    def fault(self, call: Call, error: Exception) -> None:
+        log_fault(error, request_id=call.request_id)
+
+    def _count(self, call: Call, scope: str, outcome: str) -> None:
+        labels = [call.endpoint.path if call.endpoint else "other", scope, outcome]
+        if self.metrics.by_tenant:  # an identity provider can name tenants without end, and the file can't
+            tenant = call.identity.tenant if call.identity else ""
+            labels.append(tenant if tenant in call.tenants.policies else "")
+        self.metrics.requests(*labels).inc()
+        if call.body_bytes:
+            self.metrics.body_bytes.observe(call.body_bytes)
