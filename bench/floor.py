@@ -1,10 +1,10 @@
 """The floor: a grpcio processor that does nothing. It hands the body back as it came, with the marker.
 
-`floor.py tuned serve ...` runs it on saltgate's own server, so all that differs is the work on each request.
-`floor.py stock serve ...` runs it as one would first write it for grpc.aio and uvloop.
+`FLOOR=tuned floor.py serve ...` runs it on saltgate's own server, so all that differs is the work on each request.
+`FLOOR=stock floor.py serve ...` runs it as one would first write it for grpc.aio and uvloop.
 """
 
-import sys
+import os
 
 import grpc
 
@@ -34,10 +34,11 @@ async def stock(_self: Processor, stream: Stream) -> None:
     await stream.write(reply.SerializeToString())
 
 
+# The workers import this file too.
+Processor.process = globals()[os.environ["FLOOR"]]  # type: ignore[method-assign]
+if os.environ["FLOOR"] == "stock":
+    grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
+    tuning.apply = lambda: None
+
 if __name__ == "__main__":
-    kind = sys.argv.pop(1)
-    Processor.process = globals()[kind]  # type: ignore[method-assign]
-    if kind == "stock":
-        grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
-        tuning.apply = lambda: None
     main()

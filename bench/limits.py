@@ -9,6 +9,7 @@ import click
 
 from bench.bodies import CHAT, chat, images
 from bench.client import bystander, post_at_once
+from bench.neighbours import abandoned_uploads, costly_senders, stalls
 from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
 from bench.soak import soak
@@ -125,7 +126,10 @@ def workers(engine: str) -> None:
         print(f"Two workers, as a share of one: {ratio}; CPU seconds of the sidecar's processes: {', '.join(seconds)}")
 
 
-PARTS = {part.__name__: part for part in (costly_bodies, crowding, floods, many_keys, workers, soak)}
+PARTS = {
+    part.__name__: part
+    for part in (costly_bodies, crowding, floods, stalls, costly_senders, abandoned_uploads, many_keys, workers, soak)
+}
 
 
 @click.command()

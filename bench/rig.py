@@ -70,7 +70,7 @@ class Rig(Gateway):
         return self._envoy(EnvoyConfig((folder / "envoy/envoy.yaml").read_text()), engine)
 
     def floor(self, engine: str, kind: str = "tuned") -> Self:
-        self.fronts.append(self.start_sidecar(program=[HERE / "floor.py", kind]))
+        self.fronts.append(self.start_sidecar(program=[HERE / "floor.py"], env={"FLOOR": kind}))
         return self._envoy(EnvoyConfig(), engine)
 
     def envoy_alone(self, engine: str) -> Self:
@@ -116,11 +116,7 @@ class Rig(Gateway):
         return sum(sum(process.cpu_times()[:2]) for process in self.processes())
 
     def megabytes(self, envoy: bool = True) -> float:
-        total = 0
-        for process in self.processes(envoy):
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
-        return total / 1e6
+        return _megabytes(self.processes(envoy))
 
     @contextmanager
     def sampling(self) -> Iterator[list[tuple[float, float]]]:
@@ -132,7 +128,7 @@ class Rig(Gateway):
             for number in count():
                 if number % 100 == 0:  # a helper may have started
                     fronts = self.processes(envoy=False)
-                ours = sum(process.memory_info().rss for process in fronts) / 1e6
+                ours = _megabytes(fronts)
                 samples.append((ours, ours + envoy.memory_info().rss / 1e6))
                 if stop.wait(0.002):
                     return
@@ -154,3 +150,11 @@ class Rig(Gateway):
         """The kernel's high-water marks added up. They need not coincide, so this errs on the high side."""
         statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in self.processes())
         return sum(int(status.partition("VmHWM:")[2].split()[0]) for status in statuses) * 1024 / 1e6
+
+
+def _megabytes(processes: list[psutil.Process]) -> float:
+    total = 0
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            total += process.memory_info().rss
+    return total / 1e6

@@ -17,7 +17,7 @@ from yaml import MappingNode, Node, ScalarNode
 
 from extproc import tenants
 from extproc.files import locked, write_atomically
-from extproc.isolation.identity import Key, Policy, Tenants, key_hash
+from extproc.isolation.identity import GENERATED_KEY, Key, Policy, Tenants, key_hash
 from extproc.problem import Problem
 
 Edit = Callable[[str, Tenants, Node], tuple[str, Tenants]]
@@ -29,7 +29,10 @@ def generate() -> str:
     return "sg-" + secrets.token_urlsafe(32)
 
 
-def add(path: Path, secret_key: str, key: Key) -> None:
+def add(path: Path, secret_key: str, key: Key, hand_over: Callable[[], None] | None = None) -> None:
+    """`hand_over` gives the key to its owner. If that fails, the key is not stored."""
+    if GENERATED_KEY.search(f"{key.tenant} {key.user}"):
+        raise Problem("That name is an API key. Name the tenant, and give a key that exists already with --stdin.")
     if not re.fullmatch(r"[!-~]{1,1024}", secret_key):
         raise Problem("A key is one line of at most 1,024 ASCII characters, without spaces.")
     digest = key_hash(secret_key.encode())
@@ -38,12 +41,12 @@ def add(path: Path, secret_key: str, key: Key) -> None:
 
     def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
         if digest in before.keys:
-            raise Problem(f"{path}: tenant {before.keys[digest].tenant!r} has this key already.")
+            raise Problem(f"{path}: tenant {tenants.shown(before.keys[digest].tenant)} has this key already.")
         after = Tenants({key.tenant: Policy(), **before.policies}, {**before.keys, digest: key})
         return _insert(text, root, root, ["tenants", key.tenant, "keys"], entry), after
 
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    _change(path, edit, create=True)
+    _change(path, edit, create=True, before_writing=hand_over)
 
 
 def revoke(path: Path, key_id: str) -> None:
@@ -64,7 +67,7 @@ def revoke(path: Path, key_id: str) -> None:
 
 
 @tenants.collector_paused()
-def _change(path: Path, edit: Edit, *, create: bool) -> None:
+def _change(path: Path, edit: Edit, *, create: bool, before_writing: Callable[[], None] | None = None) -> None:
     target = path.resolve()  # a symbolic link stays one
     with locked(target.parent):
         text = tenants.EMPTY if create and not target.exists() else tenants.read(path)
@@ -75,6 +78,8 @@ def _change(path: Path, edit: Edit, *, create: bool) -> None:
             sound = False
         if not sound:
             raise Problem(f"{path}: this entry's layout (a YAML alias?) can't be changed safely. Edit it by hand.")
+        if before_writing:
+            before_writing()
         write_atomically(target, text.encode())
 
 

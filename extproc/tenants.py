@@ -22,6 +22,7 @@ from extproc.problem import Problem
 EMPTY = "# Who may call, by the SHA-256 of their keys. `saltgate keys` edits this file.\nversion: 1\ntenants:\n"
 
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
+_SHOWN_CHARACTERS = 20
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 T = TypeVar("T")
 
@@ -61,13 +62,23 @@ def load(path: Path) -> Tenants:
 
 
 def read(path: Path) -> str:
-    """The text as it was saved, with its line ends."""
     try:
-        return path.read_bytes().decode("utf-8-sig")
+        return decode(path.read_bytes(), path)
     except OSError as error:
         raise Problem(f"{path}: {error.strerror}. Check the path, or make the file with `saltgate keys add`.") from None
+
+
+def decode(content: bytes, path: Path) -> str:
+    """The text as it was saved, with its line ends."""
+    try:
+        return content.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise Problem(f"{path}: the file is not UTF-8. Save it as UTF-8.") from None
+
+
+def shown(name: str) -> str:
+    """For a message. Only a short name is quoted: a long one may be a pasted key."""
+    return repr(name) if len(name) <= _SHOWN_CHARACTERS else "(a long name)"
 
 
 @collector_paused()
@@ -107,7 +118,7 @@ def _tenants(root: Node) -> Tenants:
     policies: dict[str, Policy] = {}
     keys: dict[str, Key] = {}
     for tenant, node in members(top["tenants"], "tenants").items():
-        entry = members(node, f"tenant {tenant!r}", ("keys", "scope", "epoch", "disabled"))
+        entry = members(node, f"tenant {shown(tenant)}", ("keys", "scope", "epoch", "disabled"))
         policies[tenant] = Policy(
             _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
             _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
@@ -116,7 +127,8 @@ def _tenants(root: Node) -> Tenants:
         for key_node in _items(entry["keys"]) if "keys" in entry else ():
             digest, key = _key(key_node, tenant)
             if digest in keys:
-                raise _Mistake(key_node, f"duplicate key: tenant {keys[digest].tenant!r} has it already. Remove one.")
+                owner = shown(keys[digest].tenant)
+                raise _Mistake(key_node, f"duplicate key: tenant {owner} has it already. Remove one.")
             keys[digest] = key
     return Tenants(policies, keys)
 
@@ -146,11 +158,9 @@ def members(node: Node, what: str, allowed: Collection[str] | None = None) -> di
             _id(name_node, "tenant")
         elif name_node.tag != _TEXT or not isinstance(name, str) or name not in allowed:
             _id(name_node, "field")
-            # Only a short name is quoted: a long one may be a pasted key.
-            shown = f" {name!r}" if len(name) <= 20 else ""
-            raise _Mistake(name_node, f"unknown field{shown} in {what}. The fields are {', '.join(allowed)}.")
+            raise _Mistake(name_node, f"unknown field {shown(name)} in {what}. The fields are {', '.join(allowed)}.")
         if name in found:
-            raise _Mistake(name_node, f"duplicate {name!r} in {what}. Merge the two.")
+            raise _Mistake(name_node, f"duplicate {shown(name)} in {what}. Merge the two.")
         found[name] = value
     return found
 
@@ -169,11 +179,12 @@ def _id(node: Node, what: str) -> str:
     if not isinstance(node, ScalarNode) or not node.value:
         raise _Mistake(node, f"a {what} must be non-empty text. Write one, or remove the field.")
     if node.tag != _TEXT:
-        raise _Mistake(node, f'YAML does not read the {what} {node.value} as text. Put it in quotes: "{node.value}".')
+        text = node.value if len(node.value) <= _SHOWN_CHARACTERS else "..."
+        raise _Mistake(node, f'YAML does not read the {what} {text} as text. Put it in quotes: "{text}".')
     try:
         return check_id(node.value)
     except ValueError as error:
-        raise _Mistake(node, f"the {what} {node.value[:20]!r} {error}.") from None
+        raise _Mistake(node, f"the {what} {shown(node.value)} {error}.") from None
 
 
 def check_id(text: str) -> str:

@@ -8,6 +8,7 @@ import click
 from extproc import keys, tenants
 from extproc.commands.options import PATH, Parsed, option
 from extproc.isolation.identity import KEY_ID_LENGTH, Key, header_name
+from extproc.problem import Problem
 
 
 @click.group("keys")
@@ -35,9 +36,13 @@ def add(tenant: str, user: str | None, user_header: str | None, stdin: bool, pat
     if user and user_header:
         raise click.UsageError("A key has --user or --user-header, not both.")
     key = sys.stdin.buffer.read(4096).decode("utf-8-sig", "replace").strip() if stdin else keys.generate()
-    keys.add(path, key, Key(tenant, user, user_header))
-    if not stdin:
-        click.echo(key)
+    keys.add(path, key, Key(tenant, user, user_header), None if stdin else lambda: _print(key))
+
+
+def _print(key: str) -> None:
+    if sys.stdout is None:  # click would print nothing, in silence
+        raise Problem("Standard output is closed, so no key was made.")
+    click.echo(key)
 
 
 @keys_group.command("list")

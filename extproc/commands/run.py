@@ -54,13 +54,13 @@ def serve(
     **flags: str | None,
 ) -> None:
     """Run the sidecar. The settings' flags are defaults, which Envoy's listener overrides."""
-    from extproc.sidecar import workers as sidecar
+    from extproc.sidecar import supervisor
     from extproc.sidecar.config import Config
     from extproc.sidecar.secret import load_engine_key, load_secret
 
     defaults = Settings().override((PREFIX + name, text) for name, text in given_settings(flags).items())
     secret, addresses = load_secret(secret_file), listen.for_workers(workers)
-    sidecar.serve(
+    supervisor.serve(
         Config(
             addresses,
             secret,

@@ -14,8 +14,10 @@ from extproc.isolation.settings import Settings
 _REMOVED_HEADERS = re.compile(
     "authorization|x-api-key"  # credentials
     "|x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
-    "|x-data-parallel-rank|endpoint-load-metrics-format"  # ways to pick a replica or read its load
+    "|x-data-parallel-.*|x-prefiller-.*|endpoint-load-metrics-format"  # ways to pick a host or read its load
+    "|upgrade"
 )
+_HEADER_TWINS = {"x-vllm-priority": "priority", "x-session-id": "session_id"}
 MAX_BODY_BYTES = 32 * 2**20
 NO_BODY = (400, "no_body", "This endpoint needs a JSON object as its body.")
 
@@ -30,19 +32,26 @@ class Admission(Struct, frozen=True):
     size: int | None
     """The body's length, where the client declared it."""
     remove_headers: list[str]
+    set_headers: dict[str, str]
 
 
 def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
     size = _check_body(request, endpoint)
-    remove = [name for name in request.headers if name == identity.user_header or _REMOVED_HEADERS.fullmatch(name)]
+    remove = [
+        name
+        for name in request.headers
+        if name == identity.user_header or _REMOVED_HEADERS.fullmatch(name) or _HEADER_TWINS.get(name) in settings.drop
+    ]
+    # vLLM doesn't understand a repeated content type.
+    headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
     if not endpoint.scoped:
-        return Admission(settings, endpoint, identity, None, Wishes(), size, remove)
+        return Admission(settings, endpoint, identity, None, Wishes(), size, remove, headers)
 
     wishes = read_wishes(request)
     scope = narrowest(settings.scope, identity.policy.scope, wishes.scope, has_user=identity.user is not None)
     if not wishes.store and not endpoint.carries_kv_params:
         raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
-    return Admission(settings, endpoint, identity, scope, wishes, size, remove)
+    return Admission(settings, endpoint, identity, scope, wishes, size, remove, headers)
 
 
 def _check_body(request: Request, endpoint: Endpoint) -> int | None:
@@ -53,14 +62,17 @@ def _check_body(request: Request, endpoint: Endpoint) -> int | None:
     size = int(request.first("content-length")) if "content-length" in request.headers else None
     if not request.has_body or size == 0:
         raise Refusal(*NO_BODY)
-    # Envoy joins repeated content types with a comma, which could hide behind a parameter.
-    content_type = request.first("content-type")
-    if content_type.partition(b";")[0].strip().lower() != b"application/json" or b"," in content_type:
-        raise Refusal(415, "content_type", "Send the body with one 'content-type: application/json' header.")
-    if any(value.lower() != b"identity" for value in request.headers.get("content-encoding", ())):
+    if _words(request, "content-type") != {b"application/json"}:
+        raise Refusal(415, "content_type", "Send the body with 'content-type: application/json', and no other type.")
+    if "content-encoding" in request.headers and _words(request, "content-encoding") != {b"identity"}:
         raise Refusal(415, "content_encoding", "Send the body uncompressed, without a content-encoding.")
     check_size(size or 0)
     return size
+
+
+def _words(request: Request, name: str) -> set[bytes]:
+    """Each value without its parameters. Envoy joins a repeated header with commas, and one may follow a parameter."""
+    return {value.partition(b";")[0].strip().lower() for value in b",".join(request.headers.get(name, ())).split(b",")}
 
 
 def check_size(size: int) -> None:

@@ -78,9 +78,11 @@ OPENABLE = tuple(dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if e
 
 
 def find(request: Request, path_prefix: str, opened: Set[str]) -> Endpoint:
+    if b"websocket" in request.first("upgrade").lower():  # on a 426, clients fall back to plain requests at once
+        raise Refusal(426, "upgrade_unsupported", "WebSockets are not served here. Send a plain HTTP request.")
     route = request.first(":method") + b" " + request.path
     endpoint = next((each for pattern, each in _patterns(path_prefix) if pattern.fullmatch(route)), None)
-    if endpoint is None or "upgrade" in request.headers:
+    if endpoint is None:
         raise Refusal(404, "closed_endpoint", "This endpoint is not served here. Check the method and the path.")
     if endpoint.opened_by and endpoint.opened_by not in opened:
         remedy = f"The operator can add {endpoint.opened_by} to saltgate-open."

@@ -12,6 +12,7 @@ from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope
 
 KEY_ID_LENGTH = 12
+GENERATED_KEY = re.compile(r"sg-[A-Za-z0-9_-]{43}")
 
 
 class Policy(Struct, frozen=True):

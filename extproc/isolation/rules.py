@@ -22,6 +22,8 @@ def _refuse(draft: Draft) -> None:
     for field in draft.admission.endpoint.refused:
         if field.name in draft.body and field.when(draft.body.get(field.name)):
             raise Refusal(400, "refused_field", field.message)
+    if isinstance(draft.body.get("nvext"), list):
+        raise Refusal(*media.ARRAY_FOR_OBJECT)
     # vLLM loses kv_transfer_params in a beam search.
     if not draft.admission.wishes.store and is_on(draft.body.get("use_beam_search")):
         raise Refusal(400, "store_unsupported", "use_beam_search can't honour x-cache-store: false. Leave one out.")
@@ -73,7 +75,7 @@ def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
 
 def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
     """A request without a body goes through the same rules, with an empty one that isn't sent."""
-    draft = Draft(body, admission, secret)
+    draft = Draft(body, admission, secret, headers=dict(admission.set_headers))
     for rule in RULES:
         rule(draft)
     content = body.encode() if admission.endpoint.has_body else None

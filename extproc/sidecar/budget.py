@@ -1,77 +1,75 @@
-"""Bounds the bytes of uploads in flight, in all and for each tenant.
+"""Bounds the bytes of uploads in flight.
 
-A request reserves its bytes at the headers message, before Envoy has buffered them, until its last reply.
+A request reserves its bytes at the headers message, before Envoy has buffered them, until its last reply. We can't tell
+a stalled upload from a slow one, so others' reservations may delay a tenant's first upload, but never refuse it.
 """
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 
 MIB = 2**20
-SMALL_BYTES = MIB
-_PATIENCE_SECONDS = 0.2  # no longer, because Envoy buffers the upload meanwhile
-
-
-@dataclass
-class Pool:
-    total: int
-    share: int
-    used: int = 0
-    by_tenant: dict[str, int] = field(default_factory=dict)
-
-    def take(self, tenant: str, size: int) -> None:
-        held = self.by_tenant.get(tenant, 0) + size
-        if held > self.share:
-            advice = "Retry shortly. An upload without a content-length counts as 32 MiB."
-            raise Refusal(429, "tenant_uploads", f"Your tenant has too many bytes of uploads in flight. {advice}")
-        if self.used + size > self.total:
-            raise Refusal(429, "all_uploads", "The service has too many bytes of uploads in flight. Retry shortly.")
-        self.by_tenant[tenant] = held
-        self.used += size
-
-    def give_back(self, tenant: str, size: int) -> None:
-        self.used -= size
-        if held := self.by_tenant.pop(tenant) - size:
-            self.by_tenant[tenant] = held
+_CHUNKED_SECONDS = 0.2  # most chunked uploads are small and soon gone, so a further one waits a moment for room
+_SECONDS_A_BYTE = 1 / (8 * MIB)  # how long a first upload waits for room, which paces a burst from many tenants
 
 
 class Budget:
-    """Small bodies have a pool of their own, so that no flood of large ones can keep them out."""
+    """Bodies over 1 MiB share one pool. Smaller ones count against their own tenant only."""
 
     def __init__(self, large_bytes: int) -> None:
-        self._large = Pool(large_bytes, max(large_bytes * 3 // 8, MAX_BODY_BYTES))
-        self._small = Pool(large_bytes // 2, large_bytes // 8)
+        self._total = large_bytes
+        self._large_share, self._small_share = max(large_bytes * 3 // 8, MAX_BODY_BYTES), large_bytes // 8
+        self._small, self._large, self._pool = Counter[str](), Counter[str](), Counter[str]()
 
     @asynccontextmanager
-    async def reserved(self, tenant: str, size: int | None) -> AsyncIterator[None]:
-        if size is None:
-            size = await self.take_unknown(tenant)
-        else:
-            self.take(tenant, size)
-        try:
-            yield
-        finally:
-            self.give_back(tenant, size)
+    async def reserved(self, tenant: str, declared: int | None) -> AsyncIterator[None]:
+        size = declared or MAX_BODY_BYTES
+        if size <= MIB:
+            _require_share(self._small[tenant] + size <= self._small_share)
+            with _counted(self._small, tenant, size):
+                yield
+            return
 
-    def take(self, tenant: str, size: int) -> None:
-        (self._small if size <= SMALL_BYTES else self._large).take(tenant, size)
+        def fits() -> bool:
+            return self._pool.total() + size <= self._total
 
-    def give_back(self, tenant: str, size: int) -> None:
-        (self._small if size <= SMALL_BYTES else self._large).give_back(tenant, size)
+        def within_share() -> bool:
+            return self._large[tenant] + size <= self._large_share
 
-    async def take_unknown(self, tenant: str) -> int:
-        """A chunked upload counts as the largest. Most are small and soon gone, so it waits a moment for room."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            try:
-                self.take(tenant, MAX_BODY_BYTES)
-                return MAX_BODY_BYTES
-            except Refusal:
-                if time.monotonic() > deadline:
-                    raise
-            await asyncio.sleep(0.003)
+        if declared is None:
+            await _until(lambda: tenant not in self._large or (fits() and within_share()), _CHUNKED_SECONDS)
+        _require_share(within_share())
+        if tenant in self._large and not fits():
+            raise Refusal(429, "all_uploads", "The service has too many bytes of uploads in flight. Retry shortly.")
+        with _counted(self._large, tenant, size):
+            await _until(fits, (declared or 0) * _SECONDS_A_BYTE)
+            with _counted(self._pool, tenant, size):
+                yield
+
+
+def _require_share(within: bool) -> None:
+    if not within:
+        advice = "Retry shortly. An upload without a content-length counts as 32 MiB."
+        raise Refusal(429, "tenant_uploads", f"Your tenant has too many bytes of uploads in flight. {advice}")
+
+
+@contextmanager
+def _counted(counter: Counter[str], tenant: str, size: int) -> Iterator[None]:
+    counter[tenant] += size
+    try:
+        yield
+    finally:
+        counter[tenant] -= size
+        if not counter[tenant]:
+            del counter[tenant]
+
+
+async def _until(condition: Callable[[], bool], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        await asyncio.sleep(0.005)

@@ -1,4 +1,4 @@
-"""What `serve` was started with."""
+"""What `serve` was started with, and what changes while it runs."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,3 +20,13 @@ class Config:
     metrics_by_tenant: bool
     upload_budget: int
     """Bytes, for each worker."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What the supervisor tells a worker, several times a second."""
+
+    tenants: bytes | None = field(repr=False)
+    """Pickled, where they have changed."""
+    stop_signal: int | None
+    """SIGTERM drains, and SIGINT doesn't."""

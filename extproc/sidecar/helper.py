@@ -1,94 +1,68 @@
-"""Processes for work that would stall the event loop. Threads would not do: parsers hold the interpreter's lock."""
+"""A process for a body that would stall the event loop. A thread would not do: parsers hold the interpreter's lock."""
 
 import asyncio
 import gc
-import multiprocessing
-import os
-import pickle
 import signal
 import socket
-import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
-SPAWN = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
-T = TypeVar("T")
+from extproc.isolation import rules
+from extproc.isolation.admission import Admission
+from extproc.isolation.decision import Decision
+from extproc.isolation.refusal import Refusal
+from extproc.isolation.salt import Secret
+from extproc.sidecar.complexity import check_complexity
+from extproc.sidecar.process import Process, answer
+
+_HUNG_SECONDS = 6
+_TOO_COSTLY = (400, "too_complex", "The body takes too long to parse. Split it into smaller requests.")
 
 
 class Helper:
-    """Runs one job at a time in a process that starts on first use, and again if it dies.
+    """Runs one job at a time in a process that starts on first use, and again after it dies, hangs or overruns."""
 
-    ProcessPoolExecutor would copy a large body several times, under the interpreter's lock, and hold on to it
-    until the job is done. Here pickle streams it straight through a socket.
-    """
-
-    def __init__(self) -> None:
+    def __init__(self, secret: Secret, cpu_seconds: float) -> None:
+        self._arguments = (secret, cpu_seconds)
         self._thread = ThreadPoolExecutor(1)
-        self._socket: socket.socket | None = None
+        self._process: Process | None = None
 
-    def run(self, function: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
-        return asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, [function, *arguments])
-
-    def release(self) -> None:
-        """Ends the process after the jobs so far, which returns its memory."""
-        self._thread.submit(self._hang_up)
-
-    def _exchange(self, job: list[Any]) -> Any:
+    async def decide(self, job: list[Any]) -> Decision:
+        """`job` holds the body and its admission. Even if the caller gives up, this ends only with the job."""
+        running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
-            with self._connect().makefile("rwb") as stream:
-                pickle.dump(job, stream)
-                stream.flush()
-                job.clear()
-                failed, value = pickle.load(stream)
-        except BaseException:  # it was killed, perhaps for memory
-            self._hang_up()
+            return await asyncio.shield(running)
+        except asyncio.CancelledError:
+            await asyncio.gather(running, return_exceptions=True)
             raise
-        if failed:
-            raise value
-        return value
 
-    def _connect(self) -> socket.socket:
-        if self._socket is None:
-            self._socket, theirs = socket.socketpair()
-            with theirs:
-                SPAWN.Process(target=_serve, args=(theirs,)).start()
-        return self._socket
+    def end(self) -> int | None:
+        process, self._process = self._process, None
+        return process.end(patience=0.05) if process else None
 
-    def _hang_up(self) -> None:
-        if self._socket:
-            self._socket.close()
-        self._socket = None
+    def _exchange(self, job: list[Any]) -> Decision:
+        if self._process is None or not self._process.is_alive:
+            self.end()
+            self._process = Process(f"{__name__}:_main", *self._arguments)
+        try:
+            decision: Decision = self._process.call(job, _HUNG_SECONDS)
+        except (OSError, EOFError):
+            if self.end() == -signal.SIGPROF:
+                raise Refusal(*_TOO_COSTLY) from None
+            raise
+        return decision
 
 
-def _serve(connection: socket.socket) -> None:
-    # A signal to the whole process group starts a drain, and the drain still needs us.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    end_with_parent()
+def _main(connection: socket.socket, secret: Secret, cpu_seconds: float) -> None:
+    def decide(content: bytes, admission: Admission) -> Decision:
+        # This timer counts CPU time, so a busy host doesn't set it off. Its signal ends us, even inside a parser.
+        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+        try:
+            check_complexity(content)
+            return rules.decide(content, admission, secret)
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+
     gc.disable()  # on a large parse the collector would take most of the time, so it runs between jobs
     gc.freeze()
-    with suppress(EOFError, OSError), connection.makefile("rwb") as stream:
-        while True:
-            pickle.dump(_outcome(pickle.load(stream)), stream)
-            stream.flush()
-            gc.collect()
-
-
-def _outcome(job: list[Any]) -> tuple[bool, object]:
-    try:
-        return False, job[0](*job[1:])
-    except Exception as error:  # raised again in the worker
-        return True, error
-
-
-def end_with_parent() -> None:
-    """Also where the parent is killed outright."""
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
+    answer(connection, decide, between=gc.collect)

@@ -54,6 +54,8 @@ class Journal:
     def refused(self, call: Call, refusal: Refusal) -> None:
         self._count(call, "", "refused")
         self.metrics.refusals.labels(refusal.reason).inc()
+        if call.request.first(":method") == b"HEAD" and refusal.status == 404:  # some clients probe all the time
+            return
         details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
         level = "error" if refusal.status == 500 else "info"
         log(level, "refused", request_id=call.request_id, tenant=call.identity and call.identity.tenant, **details)

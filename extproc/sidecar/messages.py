@@ -44,11 +44,20 @@ def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
     _set(mutation, decision.set_headers)
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
-    if decision.body is not None:
-        _set(mutation, {"content-length": str(len(decision.body))})
-        response.body_mutation.body = decision.body
     reply.dynamic_metadata.fields[NAMESPACE].struct_value.update(decision.marker)
-    return reply.SerializeToString()
+    if decision.body is None:
+        return reply.SerializeToString()
+    _set(mutation, {"content-length": str(len(decision.body))})
+    return b"".join((reply.SerializeToString(), _body_frame(len(decision.body)), decision.body))
+
+
+def _body_frame(size: int) -> bytes:
+    """What precedes a body on the wire. protobuf merges joined messages, which spares three copies of the body."""
+    frame = b""
+    for number in (1, 3, 1, 3):  # body, body_mutation, response, request_body
+        rest = size + len(frame)  # as a varint of four bytes, which holds up to 256 MiB
+        frame = bytes((number << 3 | 2, *(rest >> shift & 127 | 128 for shift in (0, 7, 14)), rest >> 21)) + frame
+    return frame
 
 
 def refusal_reply(refusal: Refusal, path: bytes) -> bytes:

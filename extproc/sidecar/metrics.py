@@ -1,10 +1,12 @@
 """Prometheus metrics. No label takes its value from a client, so their number is bounded."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from extproc.isolation.salt import Secret
 
@@ -15,7 +17,7 @@ _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 class Metrics:
     def __init__(self, secret: Secret, by_tenant: bool = False) -> None:
         self.by_tenant = by_tenant
-        own = self._registry = CollectorRegistry()
+        own = CollectorRegistry()
 
         def counter(name: str, text: str, labels: Sequence[str] = ()) -> Counter:
             return Counter(f"saltgate_{name}", text, labels, registry=own)
@@ -25,7 +27,9 @@ class Metrics:
         self.refusals = counter("refusals", "Refusals.", ["reason"])
         self.dropped = counter("fields_dropped", "Requests that lost this field.", ["field"])
         self.session_fallbacks = counter("session_fallbacks", "Session scope without an id, served at request scope.")
-        self.failed_reloads = counter("tenants_reload_failures", "Broken tenants files, counted by each worker.")
+        self.failed_reloads = counter("tenants_reload_failures", "Broken or unreadable tenants files.")
+        self.dropped_lines = counter("log_lines_dropped", "Log lines that could not be written.")
+        self.replaced = counter("workers_replaced", "Workers that died or hung.")
         self.body_bytes = Histogram("saltgate_body_bytes", "Bodies as sent.", buckets=_BYTES, registry=own)
         self.seconds = Histogram("saltgate_processing_seconds", "Less the upload.", buckets=_SECONDS, registry=own)
         fingerprint = secret.keyed("fingerprint").hex()[:12]
@@ -34,9 +38,18 @@ class Metrics:
         )
         info.labels(fingerprint).set(1)
 
-    def of_all_workers(self) -> CollectorRegistry:
-        if "PROMETHEUS_MULTIPROC_DIR" not in os.environ:
-            return self._registry
+    def of_all_processes(self, own: Collector) -> CollectorRegistry:
         registry = CollectorRegistry()
         multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
+        registry.register(own)
         return registry
+
+
+@dataclass(frozen=True)
+class FileMetrics(Collector):
+    """Worked out at each scrape, so that they are true even if reloading is stuck."""
+
+    is_stale: Callable[[], bool]
+
+    def collect(self) -> Iterator[Metric]:
+        yield GaugeMetricFamily("saltgate_tenants_stale", "The file in force is not the file on disk.", self.is_stale())

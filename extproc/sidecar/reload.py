@@ -1,65 +1,76 @@
 """Follows changes to the tenants file."""
 
-import asyncio
+import os
+import pickle
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from extproc import tenants
 from extproc.isolation.identity import Tenants
 from extproc.problem import Problem
-from extproc.sidecar.helper import Helper
-from extproc.sidecar.log import log, log_fault
+from extproc.sidecar.log import log
 
 _POLL_SECONDS = 0.1
-_PARSE_INLINE_BYTES = 32 * 1024  # about 300 keys, or 10 ms
+Stamp = tuple[int, ...]
 
 
 class TenantsFile:
-    """`current` is the last good version."""
+    """`snapshot` is the last good version, pickled for the workers."""
 
     def __init__(self, path: Path | None, on_failure: Callable[[], None]) -> None:
         self._path = path
         self._on_failure = on_failure
-        self._loaded = _stamp(path) if path else ()
-        self.current = tenants.load(path) if path else Tenants()
+        self._in_force = self._judged = self._stamp()
+        self._complaint: object = None
+        self.snapshot = pickle.dumps(tenants.load(path) if path else Tenants())
 
-    async def follow(self, use: Callable[[Tenants], None]) -> None:
-        seen = self._loaded
-        while path := self._path:
-            await asyncio.sleep(_POLL_SECONDS)
-            previous, seen = seen, _stamp(path)
-            # Half a file can be valid and lack a tenant's scope, so it must lie still before and while it is read.
-            if seen == self._loaded or seen != previous:
-                continue
-            try:
-                fresh = await _load_aside(path) if seen[0] > _PARSE_INLINE_BYTES else tenants.load(path)
-                if _stamp(path) != seen:
-                    continue
-                self.current = fresh
-                use(fresh)
-                log("info", "tenants_reloaded", tenants=len(fresh.policies), keys=len(fresh.keys))
-            except Problem as problem:
-                self._on_failure()
-                log("error", "tenants_reload_failed", message=f"{problem} The last good file stays in force.")
-            except Exception as error:  # ours, not the file's: keep trying, or a revoked key would live on
-                self._on_failure()
-                log_fault(error)
-                continue
-            self._loaded = seen
+    @property
+    def is_stale(self) -> bool:
+        return self._stamp() != self._in_force
+
+    def follow(self) -> None:
+        while True:
+            time.sleep(_POLL_SECONDS)
+            self.poll()
+
+    def poll(self) -> None:
+        if self._path is None or (stamp := self._stamp()) == self._judged:
+            return
+        try:
+            if (content := _read_at_rest(self._path)) is None:
+                return
+            self._judged = stamp  # only now, so that a failed read is tried again
+            self.snapshot = pickle.dumps(tenants.parse(tenants.decode(content, self._path), self._path)[0])
+            self._in_force, self._complaint = stamp, None
+        except OSError as error:
+            self._complain(stamp, f"{self._path}: {error.strerror}.")
+        except Problem as problem:
+            self._complain(stamp, str(problem))
+
+    def _complain(self, stamp: Stamp, message: str) -> None:
+        if self._complaint != (stamp, message):
+            self._complaint = (stamp, message)
+            self._on_failure()
+            log("error", "tenants_reload_failed", message=f"{message} The last good file stays in force.")
+
+    def _stamp(self) -> Stamp:
+        """All that changes with the file. It follows links, so it sees Kubernetes swap a mounted folder."""
+        try:
+            status = self._path and self._path.stat()
+        except OSError:
+            return ()
+        return (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) if status else ()
 
 
-def _stamp(path: Path) -> tuple[int, ...]:
-    """The size, and all that changes with the file. It follows links, so it sees Kubernetes swap a mounted folder."""
-    try:
-        status = path.stat()
-    except OSError:
-        return (0,)
-    return (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+def _read_at_rest(path: Path) -> bytes | None:
+    """Half a file can be valid and lack a tenant's scope, so it must lie still for a moment.
 
-
-async def _load_aside(path: Path) -> Tenants:
-    helper = Helper()
-    try:
-        return await helper.run(tenants.load, path)
-    finally:
-        helper.release()
+    That is asked of the file that we opened, and not of its name, to which newer ones may be renamed without a pause.
+    """
+    with path.open("rb") as file:
+        before = os.fstat(file.fileno())
+        time.sleep(_POLL_SECONDS)
+        content = file.read()
+        after = os.fstat(file.fileno())
+    return content if (before.st_size, before.st_mtime_ns) == (after.st_size, after.st_mtime_ns) else None

@@ -1,26 +1,27 @@
 """One worker's gRPC server: it owns the socket, the health service and the way down."""
 
 import asyncio
+import pickle
 import signal
-from collections.abc import Callable
+import socket
+import threading
 from typing import Any
 
 import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
-from extproc.address import Address
 from extproc.isolation.identity import Tenants
 from extproc.problem import Problem
-from extproc.sidecar import admin, tuning
+from extproc.sidecar import process, tuning
 from extproc.sidecar.budget import Budget
-from extproc.sidecar.config import Config
+from extproc.sidecar.config import Config, Orders
 from extproc.sidecar.journal import Journal
-from extproc.sidecar.log import log, log_fault
+from extproc.sidecar.log import die, flush, log, log_fault, take_over
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor, Stream
-from extproc.sidecar.reload import TenantsFile
 from extproc.sidecar.scheduler import Scheduler
+from extproc.tenants import collector_paused
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _OPTIONS = (
@@ -36,34 +37,60 @@ _UPLOAD_SECONDS = 20
 _LAST_CALLS_SECONDS = 3
 
 
+def work(supervisor: socket.socket, config: Config, index: int) -> None:
+    tuning.apply()
+    try:
+        uvloop.run(Worker(config, index).run(supervisor))
+    except Exception as error:
+        die(error)
+    flush()
+
+
 class Worker:
     def __init__(self, config: Config, index: int) -> None:
-        self.config = config
-        self.index = index
-        self.metrics = Metrics(config.secret, config.metrics_by_tenant)
-        self.tenants = TenantsFile(config.tenants_file, self.metrics.failed_reloads.inc)
+        metrics = Metrics(config.secret, config.metrics_by_tenant)
+        take_over(metrics.dropped_lines.inc)
+        self.address = config.addresses[index]
         self.processor = Processor(
             config.defaults,
-            self.tenants.current,
+            Tenants(),
             Scheduler(config.secret),
             Budget(config.upload_budget),
-            Journal(self.metrics),
+            Journal(metrics),
             config.engine_key,
         )
         self.calls: set[asyncio.Task[Any] | None] = set()
-        if index == 0 and not config.tenants_file and config.defaults.tenant is None:
-            log("warning", "no_tenants_file", message="Without --tenants no API key is valid.")
+        self._server: Any = None
+        self._checks: Any = None
 
-    def run(self, on_stop: Callable[[int], None]) -> None:
-        """Until SIGTERM, which drains, or SIGINT, which doesn't."""
-        tuning.apply()
-        try:
-            uvloop.run(self._run(on_stop))
-        finally:
-            self.processor.scheduler.helper.release()
+    async def run(self, supervisor: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        self._stop_signal: asyncio.Future[int] = loop.create_future()
 
-    def _use(self, tenants: Tenants) -> None:
-        self.processor.tenants = tenants
+        def obey(orders: Orders) -> None:
+            asyncio.run_coroutine_threadsafe(self._obey(orders), loop).result()
+
+        threading.Thread(target=process.answer, args=(supervisor, obey), daemon=True).start()
+        async with asyncio.TaskGroup() as tasks:  # if one fails, the worker ends
+            trimming = tasks.create_task(tuning.keep_trimming())
+            if await self._stop_signal == signal.SIGTERM:
+                await self._drain()
+            await self._server.stop(_LAST_CALLS_SECONDS)
+            trimming.cancel()
+        self.processor.scheduler.close()
+
+    async def _obey(self, orders: Orders) -> None:
+        """The first orders bring the tenants, so no request is served without them."""
+        if orders.tenants:
+            with collector_paused():
+                tenants = self.processor.tenants = pickle.loads(orders.tenants)
+            if self._server is None:
+                await self._listen()
+                log("info", "serving", listen=str(self.address), keys=len(tenants.keys))
+            else:
+                log("info", "tenants_reloaded", tenants=len(tenants.policies), keys=len(tenants.keys))
+        if orders.stop_signal and not self._stop_signal.done():
+            self._stop_signal.set_result(orders.stop_signal)
 
     async def _process(self, _requests: object, stream: Stream) -> bytes:
         self.calls.add(task := asyncio.current_task())
@@ -75,43 +102,24 @@ class Worker:
         finally:
             self.calls.discard(task)
 
-    async def _run(self, on_stop: Callable[[int], None]) -> None:
-        signals: asyncio.Queue[int] = asyncio.Queue()
-        for each in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(each, signals.put_nowait, each)
-        chores = [asyncio.create_task(each) for each in (self.tenants.follow(self._use), tuning.keep_trimming())]
-        address = self.config.addresses[self.index]
-        server, checks = await self._listen(address)
-        if self.index == 0 and self.config.admin:
-            admin.start(self.config.admin, self.metrics.of_all_workers(), self.config.addresses)
-        log("info", "serving", listen=str(address), keys=len(self.tenants.current.keys))
-
-        on_stop(signum := await signals.get())
-        if signum == signal.SIGTERM:
-            await self._drain(checks)
-        await server.stop(_LAST_CALLS_SECONDS)
-        for chore in chores:
-            chore.cancel()
-
-    async def _listen(self, address: Address) -> tuple[Any, Any]:
-        server = grpc.aio.server(options=_OPTIONS)
+    async def _listen(self) -> None:
+        server = self._server = grpc.aio.server(options=_OPTIONS)
         # The method streams both ways, and the processor writes its first reply itself. Declared like this, the last
         # reply and the end of the call leave in one write.
         handler = grpc.stream_unary_rpc_method_handler(self._process)
         server.add_registered_method_handlers(SERVICE, {"Process": handler})
-        checks = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+        self._checks = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._checks, server)
         try:
-            server.add_insecure_port(str(address))
+            server.add_insecure_port(str(self.address))
         except RuntimeError:
-            raise Problem(f"Can't listen on {address}. Check that its folder exists and can be written.") from None
+            raise Problem(f"Can't listen on {self.address}. Check that its folder exists and is writable.") from None
         await server.start()
-        return server, checks
 
-    async def _drain(self, checks: Any) -> None:
+    async def _drain(self) -> None:
         """Envoy can't retry a call that has had its first reply, so those must finish before the server stops."""
         log("info", "draining", calls=len(self.calls))
-        await checks.enter_graceful_shutdown()
+        await self._checks.enter_graceful_shutdown()
         await asyncio.sleep(_NOTICE_SECONDS)
         if open_calls := [call for call in self.calls if call]:
             await asyncio.wait(open_calls, timeout=_UPLOAD_SECONDS)

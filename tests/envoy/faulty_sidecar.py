@@ -1,13 +1,13 @@
-"""The sidecar with a fault put in: faulty_sidecar.py FAULT serve ..."""
+"""The sidecar with a fault put in, also into its workers: FAULT=NAME faulty_sidecar.py serve ..."""
 
 import asyncio
-import sys
+import os
 
 import grpc
 
 from extproc.cli import main
 from extproc.isolation import rules
-from extproc.sidecar import messages
+from extproc.sidecar import messages, reload
 from extproc.sidecar.processor import Processor
 
 
@@ -33,12 +33,15 @@ def quotes_the_body(content, *_):
     raise RuntimeError(content)
 
 
+fault = os.environ["FAULT"]
+if fault == "quotes_the_body":
+    rules.decide = quotes_the_body
+elif fault == "breaks_on_reload":
+    reload._read_at_rest = quotes_the_body
+else:
+    Processor.process = globals()[fault]
+    # Only a streaming handler can end its call without a reply.
+    grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
+
 if __name__ == "__main__":
-    fault = sys.argv.pop(1)
-    if fault == "quotes_the_body":
-        rules.decide = quotes_the_body
-    else:
-        Processor.process = globals()[fault]
-        # Only a streaming handler can end its call without a reply.
-        grpc.stream_unary_rpc_method_handler = grpc.stream_stream_rpc_method_handler
     main()

@@ -1,24 +1,19 @@
 """What one tenant can cost the others. bench/limits.py measures the time and the memory."""
 
 import asyncio
-import os
 import resource
-import signal
 
 import aiohttp
-import psutil
 import pytest
 
+from extproc import keys
+from extproc.isolation.identity import Key
 from tests.common import eventually, salt_of
 from tests.envoy import raw
 from tests.people import bearer
 
 LARGE = {"prompt": "x\n" * 700_000}
 ACTIVE = "cluster.saltgate.upstream_rq_active"
-
-
-def helpers(site):
-    return [each for each in psutil.Process(site.sidecar.process.pid).children() if "spawn_main" in str(each.cmdline())]
 
 
 def test_ten_million_empty_objects_are_refused(site):
@@ -51,24 +46,29 @@ def test_uploads_past_a_tenants_share_get_a_429_until_the_others_end(own, framin
     assert "fault" not in own.log("sidecar")
 
 
-def test_heavy_bodies_are_not_on_the_event_loop_and_a_dead_helper_is_replaced(own):
+def test_however_many_tenants_stall_one_with_nothing_in_flight_gets_through(own):
+    names = [f"t{number}" for number in range(12)]
+    for name in names:
+        keys.add(own.state.tenants, f"key-{name}", Key(name))
+    own.start_sidecar("--upload-budget", 32)
     own.open()
-    heavy = {"messages": [{"uuid": 1}] * 100_000}
-    assert own.passed(body=heavy).json["messages"] == [{}] * 100_000
-    (helper,) = helpers(own)
-    os.kill(helper.pid, signal.SIGSTOP)
-    with raw.connect(own) as stuck:
-        body = b'{"a":NaN,"b":"%s"}' % (b"x" * 40_000)
-        stuck.sendall(raw.head("POST", "/v1/completions", raw.HEADERS | {"content-length": len(body)}) + body)
-        sent = "http.https.ext_proc.stream_msgs_sent"
-        eventually(lambda: own.stats(sent)[sent] == 4)
-        assert own.passed(who="globex").salt == salt_of("v1|prod|tenant|globex")
-        helper.kill()
-        assert raw.read_response(stuck).status == 500
-    assert own.passed(body=LARGE).salt == salt_of("v1|prod|tenant|acme")
-    (helper,) = helpers(own)
-    own.sidecar.stop(signal.SIGKILL)
-    eventually(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
+    slow = own.enter_context(raw.connect(own))
+    body = b'{"prompt":"%s"}' % (b"x" * 2**21)
+    slow.sendall(raw.head("POST", "/v1/completions", raw.HEADERS | {"content-length": len(body)}) + body[:100])
+    for name in names:
+        for framing in [{"transfer-encoding": "chunked"}, *[{"content-length": 2**20}] * 4]:
+            headers = raw.HEADERS | framing | {"authorization": f"Bearer key-{name}"}
+            own.enter_context(raw.connect(own)).sendall(raw.head("POST", "/v1/completions", headers))
+    answered = "http.https.ext_proc.stream_msgs_received"
+    eventually(lambda: own.stats(answered)[answered] == 61)
+
+    for size in (2**20 - 20, 20 * 2**20):
+        content = b'{"prompt":"%s"}' % (b"x" * size)
+        for framed in (content, iter([content])):
+            assert own.passed(body=framed, who="globex").salt == salt_of("v1|prod|tenant|globex")
+    slow.sendall(body[100:])
+    assert raw.read_response(slow).status == 200
+    assert "refused" not in own.log("sidecar")
 
 
 def test_with_2000_open_streams_the_sidecar_holds_no_call(own):

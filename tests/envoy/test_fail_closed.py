@@ -25,6 +25,7 @@ from tests.envoy.mistakes import (
     upgrade_with_own_filters,
 )
 
+FAULTY = Path(__file__).with_name("faulty_sidecar.py")
 FORGED = {"prompt": "x", "cache_salt": "mine"}
 GATES = {
     "both gates": (),
@@ -36,7 +37,7 @@ each_set_of_gates = pytest.mark.parametrize("gates", GATES)
 
 
 def start_faulty(site, fault):
-    site.start_sidecar(program=(Path(__file__).with_name("faulty_sidecar.py"), fault))
+    site.start_sidecar(program=[FAULTY], env={"FAULT": fault})
 
 
 def assert_only_a_gate_stops_it(site, gates):

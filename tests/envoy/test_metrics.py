@@ -1,8 +1,10 @@
 import json
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+from extproc.files import write_atomically
 from extproc.local.child import free_port
 from tests.common import SECRET, eventually
 from tests.site import configured
@@ -32,7 +34,7 @@ def test_metrics_add_up_over_workers_and_hold_nothing_of_a_clients(own):
         own.post("/private")
         own.post(who=None)
     own.state.tenants.write_text("broken")
-    eventually(lambda: scrape(admin, "tenants_reload_failures_total") == {(): 2})
+    eventually(lambda: scrape(admin, "tenants_reload_failures_total") == {(): 1})
 
     assert scrape(admin, "requests_total") == {
         ("/v1/completions", "admitted", "tenant"): 4,
@@ -76,6 +78,17 @@ def test_a_refusal_is_logged_under_envoys_request_id(site):
     def lines(name, status):
         return [line for line in site.events(name) if line.get("status") == status]
 
-    request_id = [line for line in lines("sidecar", 400) if line["tenant"] == "globex"][-1]["request_id"]
+    ours = eventually(lambda: [line for line in lines("sidecar", 400) if line["tenant"] == "globex"])
+    request_id = ours[-1]["request_id"]
     (line,) = eventually(lambda: [line for line in lines("envoy", 400) if line["request_id"] == request_id])
     assert line["details"] == "saltgate_not_json"
+
+
+def test_the_gauge_stays_up_for_as_long_as_the_file_on_disk_is_not_in_force(own):
+    admin, good = start(own), own.state.tenants.read_text()
+    for number, spoil in enumerate([lambda path: path.write_text("a typo"), Path.unlink], 1):
+        eventually(lambda: scrape(admin, "tenants_stale") == {(): 0})
+        spoil(own.state.tenants)
+        eventually(lambda number=number: scrape(admin, "tenants_reload_failures_total")[()] >= number)
+        assert scrape(admin, "tenants_stale") == {(): 1}
+        write_atomically(own.state.tenants, good.encode())

@@ -1,11 +1,17 @@
 """Changes to the tenants file while requests flow."""
 
+import os
 from hashlib import sha256
+
+import httpx
+import pytest
 
 from extproc import keys
 from extproc.files import write_atomically
 from extproc.isolation.identity import Key
-from tests.common import eventually, salt_of
+from extproc.local.child import free_port
+from tests.common import SALTGATE, eventually, salt_of
+from tests.envoy.test_metrics import scrape
 from tests.people import HASHES, TENANTS
 
 NEW = {"authorization": "Bearer new-key"}
@@ -59,3 +65,23 @@ def test_a_reload_of_100_000_keys_fails_no_request(own):
         return own.post(who=None, headers=NEW).is_success
 
     eventually(new_key_works, seconds=90)
+
+
+@pytest.mark.parametrize("redirection", ["2>&-", "2>/dev/full", "2>{fifo}"], ids=["closed", "full", "unread"])
+def test_a_log_that_cant_be_written_changes_no_answer_and_stops_no_revocation(own, tmp_path, redirection):
+    os.mkfifo(fifo := tmp_path / "fifo")
+    own.callback(os.close, os.open(fifo, os.O_RDONLY | os.O_NONBLOCK))
+    wrapper = f"import os, sys; os.execvp('sh', ['sh', '-c', '\"$@\" {redirection}', 'sh', *sys.argv[1:]])"
+    admin = f"127.0.0.1:{free_port()}"
+    own.start_sidecar("--admin", admin, program=["-c", wrapper.format(fifo=fifo).replace('"$@', 'exec "$@'), *SALTGATE])
+    own.open()
+    metrics = own.enter_context(httpx.Client(base_url=f"http://{admin}", trust_env=False))
+
+    def a_line_was_dropped():
+        assert {own.refused(who=None).status_code for _ in range(50)} == {401}
+        return scrape(metrics, "log_lines_dropped_total")[()]
+
+    eventually(a_line_was_dropped, seconds=90)
+    for who in ("acme", "globex"):
+        keys.revoke(own.state.tenants, HASHES[who])
+        eventually(lambda who=who: own.post(who=who).status_code == 401)

@@ -3,10 +3,14 @@
 import signal
 
 import psutil
+import pytest
 
+from extproc import keys
 from tests.common import eventually, salt_of
 from tests.envoy.load import steady_load
-from tests.people import bearer
+from tests.envoy.test_fail_closed import FAULTY
+from tests.envoy.test_metrics import scrape, start
+from tests.people import HASHES, bearer
 
 
 def calls_by_host(site):
@@ -43,13 +47,38 @@ def test_replicas_and_workers_share_the_load_and_give_one_salt(own):
     assert own.sidecar.process.returncode == 0
 
 
-def test_the_sidecar_stops_when_a_worker_dies_and_workers_stop_when_it_dies(own):
-    sidecar = own.start_sidecar(workers=2)
-    (worker,) = [each for each in psutil.Process(sidecar.process.pid).children() if "spawn_main" in str(each.cmdline())]
-    worker.kill()
-    assert sidecar.process.wait(30) == 1
+def children(pid):
+    return [each for each in psutil.Process(pid).children() if "spawn_main" in str(each.cmdline())]
 
-    sidecar.start()
-    eventually(own.sidecar_addresses[1].accepts)
-    sidecar.stop(signal.SIGKILL)
-    eventually(lambda: not own.sidecar_addresses[1].accepts())
+
+@pytest.mark.parametrize("signum", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
+def test_a_worker_is_replaced_with_the_last_good_file(own, signum):
+    admin = start(own)
+    own.open()
+    keys.revoke(own.state.tenants, HASHES["globex"])
+    eventually(lambda: "tenants_reloaded" in own.log("sidecar"))
+    own.state.tenants.write_text("a typo")
+    (worker,) = children(own.sidecar.process.pid)
+    worker.send_signal(signum)
+    eventually(lambda: admin.head("/healthz").status_code == 503)
+    eventually(lambda: admin.get("/healthz").is_success and own.healthy())
+
+    assert (own.sidecar.running, worker.is_running()) == (True, False)
+    assert own.passed(who="nurse").salt == salt_of("v1|prod|user@1|clinic/nurse")
+    assert own.refused(who="globex").status_code == 401
+    assert scrape(admin, "workers_replaced_total") == {(): 1}
+
+
+def test_workers_and_helpers_end_when_the_sidecar_is_killed(own):
+    own.open().passed(body={"prompt": "x\n" * 700_000})
+    (worker,) = children(own.sidecar.process.pid)
+    (helper,) = children(worker.pid)
+    own.sidecar.stop(signal.SIGKILL)
+    eventually(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in (worker, helper)))
+
+
+def test_a_background_task_that_dies_ends_its_process(own):
+    own.start_sidecar(program=[FAULTY], env={"FAULT": "breaks_on_reload"})
+    own.state.tenants.write_text("version: 1\ntenants:\n")
+    assert own.sidecar.process.wait(30) == 1
+    eventually(lambda: not own.sidecar_addresses[0].accepts())

@@ -11,6 +11,7 @@ from tests.unit.bodies import DROPPED, PATHS, bodies
 from tests.unit.rules import SECRET, admission, rewritten
 
 SALT = salt_of("v1|prod|tenant|acme")
+DESCEND = ("content", "output", "reasoning", "reasoning_content")
 NOT_STORED = {"xkv_store": False}
 
 
@@ -18,9 +19,14 @@ def without_media_uuids(value):
     if isinstance(value, list):
         return [without_media_uuids(item) for item in value]
     if isinstance(value, dict):
-        descend = ("content", "output", "reasoning", "reasoning_content")
-        return {k: without_media_uuids(v) if k in descend else v for k, v in value.items() if k != "uuid"}
+        return {k: without_media_uuids(v) if k in DESCEND else v for k, v in value.items() if k != "uuid"}
     return value
+
+
+def has_array_for_object(value, inside_array=False):
+    if isinstance(value, list):
+        return any((inside_array and isinstance(item, str)) or has_array_for_object(item, True) for item in value)
+    return isinstance(value, dict) and any(has_array_for_object(value.get(name)) for name in DESCEND)
 
 
 def expected(document, path):
@@ -31,6 +37,8 @@ def expected(document, path):
     if path == "/v1/responses" and stored:
         return None
     media = ["messages", "input", *(["query", "documents"] if path == "/v1/rerank" else [])]
+    if isinstance(document.get("nvext"), list) or any(has_array_for_object(document.get(name)) for name in media):
+        return None
     kept = {k: without_media_uuids(v) if k in media else v for k, v in document.items() if k not in DROPPED}
     if isinstance(kept.get("nvext"), dict):
         kept["nvext"] = {k: v for k, v in kept["nvext"].items() if k != "cache_salt"}
@@ -97,3 +105,17 @@ def test_a_request_stays_out_of_the_external_cache_where_vllm_carries_the_switch
     else:
         with pytest.raises(Refusal, match="x-cache-store"):
             rewritten(document, path=path, headers={"x-cache-store": "false"})
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [[["user", "x"]], [[["user", []]]], [{"content": [[{"url": "a"}, "u1"]]}], [{"output": [["input_image", None]]}]],
+)
+def test_an_array_in_place_of_an_object_is_refused(messages):
+    with pytest.raises(Refusal, match="written as an array"):
+        rewritten({"messages": messages})
+
+
+def test_arrays_of_conversations_texts_and_token_ids_pass():
+    document = {"messages": [[{"content": ["a", {"text": "b"}]}]], "input": [[1, 2], [3]]}
+    assert rewritten(document) == document | {"cache_salt": SALT}

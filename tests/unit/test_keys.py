@@ -149,3 +149,15 @@ def test_add_list_and_revoke_from_the_command_line(path):
 def test_a_key_that_no_header_could_carry_is_refused(path, key):
     with pytest.raises(Problem, match="one line"):
         keys.add(path, key, Key("acme"))
+
+
+@pytest.mark.parametrize("redirection", [">/dev/full", ">&-"])
+def test_a_key_that_could_not_be_printed_is_not_stored(path, redirection):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", *SALTGATE, "keys", "add", "acme", "--tenants", path]
+    assert subprocess.run(command, capture_output=True).returncode != 0
+    assert not path.exists()
+
+
+def test_a_key_is_refused_as_a_tenants_name(path):
+    result = saltgate("keys", "add", key := keys.generate(), "--tenants", path)
+    assert (result.returncode, key[3:] in result.stderr, path.exists()) == (1, False, False)

@@ -11,6 +11,7 @@ from extproc.isolation import rules
 from extproc.isolation.settings import Settings
 from extproc.sidecar.budget import Budget
 from extproc.sidecar.journal import Journal
+from extproc.sidecar.log import flush
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Processor
 from extproc.sidecar.scheduler import Scheduler
@@ -42,7 +43,7 @@ class SynchronousServicer:
         budget = Budget(2**25)
         processor = Processor(Settings(), TENANTS, self.scheduler, budget, Journal(Metrics(SECRET)))
         last_reply = asyncio.run(processor.process(Stream()))
-        budget.take("acme", 2**25)  # however the call ended, all that it reserved is free again
+        assert not (budget._small or budget._large)  # however the call ended, all that it reserved is free again
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]
 
 
@@ -56,6 +57,7 @@ def call(*requests, replies, metadata=(), close=False):
         rpc.requests_closed()
     taken = [rpc.take_response() for _ in range(replies)]
     assert rpc.termination()[1] is grpc.StatusCode.OK
+    flush()
     return taken
 
 
@@ -105,7 +107,7 @@ def test_an_opened_get_has_the_marker_in_its_only_reply():
     [
         (headers(authorization="Bearer no"), 401),
         (headers(end_of_stream=True), 400),
-        (headers(upgrade="websocket"), 404),
+        (headers(upgrade="WebSocket"), 426),
         (headers(**{"content-length": str(2**25 + 1)}), 413),
         (headers(**{"content-type": "application/json;a,text/plain"}), 415),
         *((headers(mode=mode), 500) for mode in (None, "NONE", "STREAMED", "BUFFERED_PARTIAL", 4)),
@@ -117,9 +119,9 @@ def test_what_the_first_message_settles_is_refused_at_once(request_, expected):
     assert status(*call(request_, replies=1)) == expected
 
 
-def test_a_bad_setting_is_a_500_and_the_log_names_it(capsys):
+def test_a_bad_setting_is_a_500_and_the_log_names_it(capfd):
     assert status(*call(headers(), replies=1, metadata=[("saltgate-scoop", "user")])) == 500
-    assert "saltgate-scoop" in json.loads(capsys.readouterr().err)["message"]
+    assert "saltgate-scoop" in json.loads(capfd.readouterr().err.splitlines()[-1])["message"]
 
 
 def test_anything_but_a_body_after_the_headers_is_refused():
@@ -127,13 +129,35 @@ def test_anything_but_a_body_after_the_headers_is_refused():
     assert status(call(headers(), replies=2, close=True)[1]) == 400
 
 
-def test_a_fault_is_a_500_that_quotes_nothing(monkeypatch, capsys):
+def test_a_fault_is_a_500_that_quotes_nothing(monkeypatch, capfd):
     def broken(content, *_):
         raise KeyError(content)
 
     monkeypatch.setattr(rules, "decide", broken)
     reply = call(headers(), BODY, replies=2)[1]
-    log = capsys.readouterr().err
+    log = capfd.readouterr().err
     assert status(reply) == 500
     assert "KeyError" in log
     assert "mine" not in log + str(reply)
+
+
+def test_a_head_probe_is_refused_without_a_line_in_the_log(capfd):
+    for method, lines in (("HEAD", 0), ("GET", 1)):
+        assert status(*call(headers(end_of_stream=True, **{":method": method, ":path": "/"}), replies=1)) == 404
+        assert len(capfd.readouterr().err.splitlines()) == lines
+
+
+@pytest.mark.parametrize(
+    ("drop", "twins"), [("none", []), ("priority", ["x-vllm-priority"]), ("session_id", ["x-session-id"])]
+)
+def test_a_dropped_field_takes_its_header_twin_along(drop, twins):
+    sent = dict.fromkeys(["x-vllm-priority", "x-session-id", "x-prefiller-host-port", "upgrade"], "1")
+    reply = call(headers(**sent), BODY, replies=2, metadata=[("saltgate-drop", drop)])[1]
+    removed = reply.request_body.response.header_mutation.remove_headers
+    assert list(removed) == ["authorization", *twins, "x-prefiller-host-port", "upgrade"]
+
+
+def test_a_repeated_content_type_reaches_vllm_once():
+    reply = call(headers(**{"content-type": "application/json; a=b, Application/JSON"}), BODY, replies=2)[1]
+    first = reply.request_body.response.header_mutation.set_headers[0].header
+    assert (first.key, first.raw_value) == ("content-type", b"application/json")

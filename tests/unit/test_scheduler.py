@@ -1,17 +1,21 @@
 import asyncio
 import itertools
 import json
+import multiprocessing
+import os
+import signal
 import time
 
 import pytest
 
 from extproc.isolation import rules
 from extproc.isolation.refusal import Refusal
-from extproc.sidecar import scheduler
+from extproc.sidecar import helper, scheduler
+from extproc.sidecar.budget import Budget
 from tests.common import salt_of
 from tests.unit.rules import SECRET, admission
 
-MEDIUM = b'{"prompt":"%s"}' % (b"x" * 10_000)
+MEDIUM = b'{"prompt":"%s"}' % (b"x" * 40_000)
 IMAGE = "data:image/png;base64," + "A" * 2_000_000
 
 
@@ -59,9 +63,9 @@ def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, need
         subject = scheduler.Scheduler(SECRET)
         try:
             rewritten = await subject.decide(json.dumps(members, ensure_ascii=False).encode(), admission())
-            return rewritten.body, subject.helper._socket is not None
+            return rewritten.body, bool(multiprocessing.active_children())
         finally:
-            subject.helper.release()
+            subject.close()
 
     result, used_the_helper = asyncio.run(run())
     assert used_the_helper == needs_the_helper
@@ -78,6 +82,92 @@ def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatc
         try:
             return await subject.decide(MEDIUM, admission())
         finally:
-            subject.helper.release()
+            subject.close()
 
     assert json.loads(asyncio.run(run()).body)["cache_salt"] == salt_of("v1|prod|tenant|acme")
+
+
+ODD = b'{"a":NaN,"b":"%s"}' % (b"x" * 40_000)  # only a helper takes it
+COSTLY = b'{"a":NaN,"x":[%s0]}' % ((b"9" * 4300 + b",") * 450)
+
+
+def with_a_scheduler(test):
+    """Runs a coroutine on a scheduler that has one helper running."""
+
+    async def run():
+        subject = scheduler.Scheduler(SECRET)
+        try:
+            await subject.decide(ODD, admission())
+            (process,) = multiprocessing.active_children()
+            await test(subject, process)
+            assert (await subject.decide(ODD, admission())).marker["admitted"]
+        finally:
+            subject.close()
+
+    asyncio.run(asyncio.wait_for(run(), 60))
+
+
+def test_a_job_past_its_cpu_time_is_refused(monkeypatch):
+    monkeypatch.setattr(scheduler, "_LANES", [(2**25, 1, 0.03)])
+
+    async def test(subject, _):
+        with pytest.raises(Refusal, match="too long to parse"):
+            await subject.decide(COSTLY, admission())
+
+    with_a_scheduler(test)
+
+
+def test_an_idle_helpers_death_costs_no_request():
+    async def test(_, process):
+        process.kill()
+        process.join()
+
+    with_a_scheduler(test)
+
+
+def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
+    async def test(subject, process):
+        os.kill(process.pid, signal.SIGSTOP)
+        with monkeypatch.context() as patch, pytest.raises(TimeoutError):
+            patch.setattr(helper, "_HUNG_SECONDS", 0.2)
+            await subject.decide(ODD, admission())
+        assert process.exitcode == -signal.SIGKILL
+
+    with_a_scheduler(test)
+
+
+def test_a_stuck_job_holds_up_neither_another_tenant_nor_another_size():
+    async def test(subject, process):
+        os.kill(process.pid, signal.SIGSTOP)
+        stuck = asyncio.create_task(subject.decide(ODD, admission()))
+        await asyncio.sleep(0)
+        await asyncio.gather(
+            subject.decide(ODD, admission(who="globex")), subject.decide(ODD + b" " * 2**21, admission())
+        )
+        assert process.is_alive()
+        os.kill(process.pid, signal.SIGCONT)
+        await asyncio.gather(stuck, return_exceptions=True)
+
+    with_a_scheduler(test)
+
+
+def test_abandoned_work_is_dropped_if_it_waits_and_stays_in_the_budget_while_it_runs():
+    async def test(subject, process):
+        budget = Budget(2**25)
+
+        async def send():
+            async with budget.reserved("acme", len(ODD)):
+                await subject.decide(ODD, admission())
+
+        os.kill(process.pid, signal.SIGSTOP)
+        running, waiting = (asyncio.create_task(send()) for _ in range(2))
+        await asyncio.sleep(0.01)
+        running.cancel()
+        waiting.cancel()
+        await asyncio.sleep(0.01)
+        assert (running.done(), waiting.done(), budget._small) == (False, True, {"acme": len(ODD)})
+        os.kill(process.pid, signal.SIGCONT)
+        await asyncio.wait([running])
+        assert not budget._small
+
+    with_a_scheduler(test)
