@@ -1,6 +1,5 @@
 """Media parts. Their `uuid` keys a cache that ignores the salt."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from extproc.isolation.decision import Draft
@@ -21,14 +20,17 @@ def drop_uuids(draft: Draft) -> None:
                 draft.dropped.add("uuid")
 
 
-def _objects(value: object) -> Iterator[dict[str, Any]]:
+def _objects(value: object) -> list[dict[str, Any]]:
     """Each object that vLLM could take for a part."""
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), dict):
-            yield value
-            pending += [value[name] for name in _HOLD_PARTS if name in value]
-        elif isinstance(value, list) and not {dict, list}.isdisjoint(kinds := set(map(type, value))):
+    found, pending = [], [value]
+    for value in pending:
+        if isinstance(value, dict):
+            found.append(value)
+            for name in _HOLD_PARTS:
+                if name in value and not isinstance(value[name], str):
+                    pending.append(value[name])
+        elif isinstance(value, list) and (dict in (kinds := set(map(type, value))) or list in kinds):
             if list in kinds and any(isinstance(item, list) and str in map(type, item) for item in value):
                 raise Refusal(*ARRAY_FOR_OBJECT)
             pending += value
+    return found
