@@ -20,6 +20,7 @@ services:
     networks: [clients, engine]
     volumes:
       - ./envoy/envoy.yaml:/etc/envoy/envoy.yaml:ro
+      - ./envoy/certificate.yaml:/etc/envoy/certificate.yaml:ro
       - ./envoy/run-envoy.sh:/etc/envoy/run-envoy.sh:ro
       - tls:/etc/saltgate/tls:ro
       - socket:/run/saltgate:ro

@@ -62,10 +62,10 @@ spec:  # the autoscaler sets the replicas
           image: envoyproxy/envoy
           command: [bash, /etc/envoy/run-envoy.sh, --concurrency, "2"]
           ports: [{name: https, containerPort: 8443}]
-          readinessProbe:
-            httpGet: {path: /healthz, port: https, scheme: HTTPS}
+          readinessProbe:  # not /healthz: while vLLM is down, clients should get Envoy's JSON error
+            httpGet: {path: /readyz, port: https, scheme: HTTPS}
             periodSeconds: 2
-          livenessProbe:  # not /healthz: restarting Envoy doesn't mend vLLM
+          livenessProbe:  # not /readyz: restarting Envoy doesn't mend the sidecar
             tcpSocket: {port: https}
             initialDelaySeconds: 15
           lifecycle:
@@ -80,7 +80,7 @@ spec:  # the autoscaler sets the replicas
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: envoy, mountPath: /etc/envoy, readOnly: true}
-            - {name: tls, mountPath: /etc/saltgate/tls, readOnly: true}
+            - {name: tls, mountPath: /etc/saltgate/tls, readOnly: true}  # no subPath, or renewals would not arrive
             - {name: socket, mountPath: /run/saltgate, readOnly: true}
       volumes:
         - name: state

@@ -16,6 +16,7 @@ from extproc.local.upstream import Upstream
 
 Json = dict[str, Any]
 _TYPE = "type.googleapis.com/envoy.extensions."
+_SMALL_BUFFER = 256 * 1024
 
 
 class EnvoyConfig:
@@ -52,13 +53,25 @@ class EnvoyConfig:
     def cluster(self, name: str) -> Json:
         return _named(self.bootstrap["static_resources"]["clusters"], name)
 
-    def listen(self, address: Address, certificate: Path, key: Path, admin: Address) -> None:
-        self.bootstrap["admin"] = {"address": _address(admin)}
+    def listen(self, address: Address, certificate: Path, admin: Address) -> None:
+        """`certificate` is a file in the form of envoy/certificate.yaml."""
+        self.bootstrap["admin"] = {"address": _address(admin), "ignore_global_conn_limit": True}
+        self.bootstrap.setdefault("node", {"id": "saltgate", "cluster": "saltgate"})
         self.listener["address"] = _address(address)
         self.listener["enable_reuse_port"] = False  # or a second gateway would share the port in silence
-        self.tls["tls_certificates"] = [
-            {"certificate_chain": {"filename": str(certificate)}, "private_key": {"filename": str(key)}}
+        self.tls.pop("tls_certificates", None)
+        self.tls["tls_certificate_sds_secret_configs"] = [
+            {"name": "certificate", "sds_config": {"path_config_source": {"path": str(certificate)}}}
         ]
+
+    def shrink_buffers(self) -> None:
+        """Keeps the limit on a body, but holds little of a reply that isn't read. It needs Envoy 1.40."""
+        http2 = self.manager["http2_protocol_options"]
+        for host in self.manager["route_config"]["virtual_hosts"]:
+            host["request_body_buffer_limit"] = http2["initial_stream_window_size"]
+        http2["initial_stream_window_size"] = _SMALL_BUFFER
+        for holder in (self.listener, self.cluster("vllm")):
+            holder["per_connection_buffer_limit_bytes"] = _SMALL_BUFFER
 
     def point(self, cluster: str, addresses: Iterable[Address]) -> None:
         endpoints = [{"endpoint": {"address": _address(address)}} for address in addresses]

@@ -11,8 +11,9 @@ from pathlib import Path
 from extproc import tenants
 from extproc.address import Address
 from extproc.local import demo
-from extproc.local.gateway import Gateway, find_envoy
+from extproc.local.gateway import Gateway, find_envoy, fit_to_envoy
 from extproc.local.listener import EnvoyConfig
+from extproc.local.renewal import require_pair
 from extproc.local.state import DEMO_TENANTS, State
 from extproc.local.upstream import Upstream
 from extproc.problem import Problem
@@ -69,6 +70,8 @@ def _check(options: Options) -> None:
     options.address.require_free("--port")
     if options.admin:
         options.admin.require_free("--admin")
+    if options.pair:
+        require_pair(*options.pair)
     if options.upstream:
         options.upstream.require_healthy()
     options.state.prepare()
@@ -87,6 +90,7 @@ def _start(gateway: Gateway, options: Options) -> None:
     ]
     gateway.start_sidecar(*flags, workers=options.workers)
     config = EnvoyConfig()
+    fit_to_envoy(config)
     config.set_upstream(upstream)
     config.set_settings(options.settings)
     host = socket.getaddrinfo(options.address.host, None, options.address.family)[0][4][0]  # Envoy binds no names
@@ -114,6 +118,8 @@ def _watch(gateway: Gateway, options: Options) -> None:
             log("error", "sidecar_restarted", status=gateway.sidecar.process.returncode)
             gateway.sidecar.start()
             time.sleep(1)  # one that can't start must not spin
+        if options.pair:
+            gateway.certificate.refresh()
         time.sleep(0.1)
 
 

@@ -52,3 +52,18 @@ def http2_with_trailers(site, body):
             for event in peer.receive_data(data):
                 if isinstance(event, h2.events.ResponseReceived):
                     return int(dict(event.headers)[b":status"])
+
+
+def ask_and_never_read(site, protocol, headers=HEADERS):
+    """An open connection that has sent a POST. On HTTP/2, the window for the reply stays at 64 KiB."""
+    connection = connect(site, protocol)
+    if protocol == "http/1.1":
+        connection.sendall(head("POST", "/v1/completions", headers | {"content-length": 2}) + b"{}")
+        return connection
+    peer = h2.connection.H2Connection()
+    peer.initiate_connection()
+    pseudo = {":method": "POST", ":scheme": "https", ":authority": "localhost", ":path": "/v1/completions"}
+    peer.send_headers(1, list((pseudo | headers).items()))
+    peer.send_data(1, b"{}", end_stream=True)
+    connection.sendall(peer.data_to_send())
+    return connection

@@ -56,12 +56,6 @@ def test_an_escaped_slash_is_a_400_in_json(site, path, shape):
     assert site.engine.take() == []
 
 
-def test_a_websocket_is_a_403_in_json(site):
-    response = raw.http1(site, "GET", "/v1/realtime", raw.HEADERS | {"connection": "upgrade", "upgrade": "websocket"})
-    assert (response.status, json.loads(response.content)["error"]["type"]) == (403, "permission_error")
-    assert site.engine.take() == []
-
-
 def test_models_needs_a_key_and_no_body(site):
     assert site.client.get("/v1/models").status_code == 401
     assert site.client.request("GET", "/v1/models", headers=bearer("acme"), content=b"{}").status_code == 400

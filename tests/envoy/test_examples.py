@@ -172,6 +172,27 @@ def test_two_models(own_envoy):
     assert large.take() == []
 
 
+def test_rate_limits(own_envoy):
+    slow = [("fill_interval: 1s", "fill_interval: 3600s"), ("tokens_per_fill: 100", "tokens_per_fill: 1")]
+    slow += [("tokens_per_fill: 50", "tokens_per_fill: 1")]
+    site = own_envoy.open(example("rate-limits", *slow, ("max_tokens: 100", "max_tokens: 8"), (": 50,", ": 3,")))
+
+    def limited(**options):
+        openai, anthropic = (site.refused(path, **options) for path in ("/v1/completions", "/v1/messages"))
+        assert (openai.status_code, openai.json()["error"]["code"]) == (429, "rate_limited")
+        assert (anthropic.json()["type"], anthropic.json()["error"]["type"]) == ("error", "rate_limit_error")
+        assert (openai.headers["content-type"], openai.headers["retry-after"]) == ("application/json", "1")
+
+    assert [site.refused(who=None).status_code for _ in range(8)] == [401] * 8
+    limited(who=None, headers={"x-forwarded-for": "127.0.0.9"})
+
+    elsewhere = site.new_client(transport=httpx.HTTPTransport(verify=site.tls(), local_address="127.0.0.2"))
+    for who in ("acme", "alice", "bob"):
+        assert site.passed(who=who, client=elsewhere).salt == salt_of("v1|prod|tenant|acme")
+    limited(who="acme", client=elsewhere)
+    assert site.passed(who="globex", client=elsewhere).salt == salt_of("v1|prod|tenant|globex")
+
+
 def test_browser(own_envoy):
     site = own_envoy.open(example("browser"))
     origin = {"origin": "https://app.example.com"}

@@ -158,6 +158,32 @@ def test_own_certificates_on_both_sides(state, tmp_path):
     assert "match_typed_subject_alt_names" in (state / "envoy.yaml").read_text()
 
 
+def test_a_certificate_that_is_overwritten_is_served_once_its_key_is_there_too(state, engine, tmp_path):
+    ca, cert, key = (tmp_path / name for name in ("ca.pem", "tls.crt", "tls.key"))
+    old, new = certs.new_authority(), certs.new_authority()
+    first, second = (certs.issue(authority, ["localhost"]) for authority in (old, new))
+    ca.write_bytes(old.certificate_pem)
+    cert.write_bytes(first.certificate_pem)
+    key.write_bytes(second.key_pem)
+    flags = ("--upstream", engine.url, "--cert", cert, "--key", key)
+    assert_one_line(saltgate("up", "--state", state, "--port", free_port(), *flags), "unencrypted key")
+    key.write_bytes(first.key_pem)
+
+    def trusted():
+        try:
+            return post(up, ca, "unknown").status_code == 401
+        except httpx.ConnectError:
+            return False
+
+    with running(state, *flags) as up:
+        cert.write_bytes(second.certificate_pem)
+        time.sleep(0.3)
+        assert trusted()
+        key.write_bytes(second.key_pem)
+        ca.write_bytes(new.certificate_pem)
+        eventually(trusted)
+
+
 def test_a_built_wheel_runs_up_outside_the_checkout(state, tmp_path):
     uv = Path(sys.executable).with_name("uv")
     subprocess.run([uv, "build", "--quiet", "--out-dir", tmp_path, ROOT], check=True)  # by way of the sdist

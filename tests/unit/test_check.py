@@ -14,7 +14,12 @@ from tests.common import ROOT, saltgate
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
 
-SHIPPED = sorted((ROOT / "envoy").rglob("*.yaml"))
+SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").iterdir())]
+# The examples leave these settings to envoy/envoy.yaml.
+NOT_IN_EXAMPLES = {
+    *("no-memory-bound", "no-connection-cap", "silent-connections", "panic-threshold", "no-replica-retry"),
+    *("certificate-read-once", "http1-clients", "no-request-id", "service-time"),
+}
 JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
 
 
@@ -78,6 +83,10 @@ def alias_of_vllm(c):
 def second_source(c):
     c.routes.insert(0, json.loads(json.dumps(c.routes[0])))
     per_route(c, overrides={"grpc_initial_metadata": [{"key": "saltgate-tenant", "value": "api-key"}]})
+
+
+def log_fields(c):
+    return c.manager["access_log"][0]["typed_config"]["log_format"]["json_format"]
 
 
 def jwt_filter(c):
@@ -178,6 +187,24 @@ CONFIGS = [
     ("shared-namespace", second_issuer, "jwt"),
     ("buffer-limit", lambda c: c.listener.pop("per_connection_buffer_limit_bytes")),
     ("buffer-limit", lambda c: c.manager.pop("http2_protocol_options")),
+    ("", EnvoyConfig.shrink_buffers),
+    ("buffer-limit", lambda c: c.routes[0].update(request_body_buffer_limit=2**20)),
+    ("no-memory-bound", lambda c: c.bootstrap["overload_manager"].pop("actions")),
+    ("no-memory-bound no-connection-cap", lambda c: c.bootstrap.pop("overload_manager")),
+    ("silent-connections", lambda c: c.listener["filter_chains"][0].pop("transport_socket_connect_timeout")),
+    ("silent-connections", lambda c: c.manager["common_http_protocol_options"].update(idle_timeout="0s")),
+    ("silent-connections", lambda c: c.manager.pop("request_headers_timeout")),
+    ("long-log-values", lambda c: log_fields(c).update(path="%PATH(NQ:ORIG_OR_PATH)%")),
+    ("long-log-values", lambda c: log_fields(c).update(agent="%REQ(USER-AGENT)%")),
+    ("long-log-values", lambda c: c.manager["access_log"][0]["typed_config"].pop("log_format")),
+    ("panic-threshold", lambda c: c.cluster("vllm").pop("common_lb_config")),
+    ("panic-threshold", lambda c: c.cluster("saltgate").pop("common_lb_config")),
+    ("no-replica-retry", lambda c: c.routes[0]["route"].pop("retry_policy")),
+    ("certificate-read-once", lambda c: c.tls.update(tls_certificates=[{"private_key": {"filename": "tls.key"}}])),
+    ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("accept_http_10")),
+    ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("ignore_http_11_upgrade")),
+    ("no-request-id", lambda c: c.manager.pop("always_set_request_id_in_response")),
+    ("service-time", lambda c: c.manager["route_config"]["virtual_hosts"][0].pop("response_headers_to_remove")),
     ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
     ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),
     ("response-timeout", lambda c: c.manager.pop("stream_idle_timeout")),
@@ -231,6 +258,7 @@ def start(example=None):
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_each_file_that_we_ship_is_sound(path):
     found = [finding.rule for finding in run.check(configs.load(path))]
+    found = [rule for rule in found if path.stem == "envoy" or rule not in NOT_IN_EXAMPLES]
     assert found == (["route-wider"] if path.stem == "public-and-private" else [])
 
 
@@ -239,13 +267,13 @@ def test_a_config_gets_exactly_its_findings(rules, case):
     expected, edit, *example = case
     config = start(*example)
     edit(config)
-    assert rules(config) == set(expected.split())
+    assert rules(config) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
 
 
 @pytest.mark.parametrize("case", CONNECTORS, ids=lambda case: case[0] or "sound")
 def test_a_connector_gets_exactly_its_findings(rules, case):
     expected, kv, *example = case
-    assert rules(start(*example), kv=kv) == set(expected.split())
+    assert rules(start(*example), kv=kv) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
 
 
 def test_each_rule_has_a_case():

@@ -131,7 +131,48 @@ _WARNINGS = {
     ),
     "buffer-limit": (
         "Long prompts get a 413.",
-        "Set per_connection_buffer_limit_bytes and HTTP/2's initial_stream_window_size to at least 33554432.",
+        "Set per_connection_buffer_limit_bytes and HTTP/2's initial_stream_window_size to at least 33554432. "
+        "On Envoy 1.40, request_body_buffer_limit does for both.",
+    ),
+    "no-memory-bound": (
+        "Replies that clients don't read can fill Envoy's memory.",
+        "Copy overload_manager from envoy/envoy.yaml.",
+    ),
+    "no-connection-cap": (
+        "Clients can open connections until Envoy has no memory or file descriptors left.",
+        "Add the global_downstream_max_connections monitor to overload_manager.",
+    ),
+    "silent-connections": (
+        "A connection that sends nothing stays open for an hour or for good.",
+        "Set transport_socket_connect_timeout, request_headers_timeout and common_http_protocol_options.idle_timeout.",
+    ),
+    "long-log-values": (
+        "A client can write tens of kilobytes to this log with each request.",
+        "Give the path and each header a length, as in %REQ(:METHOD):16%.",
+    ),
+    "panic-threshold": (
+        "Once half of this cluster's hosts are dead, Envoy sends requests to the dead ones too.",
+        "Set common_lb_config.healthy_panic_threshold: {value: 1}.",
+    ),
+    "no-replica-retry": (
+        "A request fails when one replica takes no connection, though another could serve it.",
+        "Give the route the retry_policy from envoy/envoy.yaml.",
+    ),
+    "certificate-read-once": (
+        "A renewed certificate is not served until Envoy restarts.",
+        "Use tls_certificate_sds_secret_configs, as envoy/envoy.yaml does.",
+    ),
+    "http1-clients": (
+        "Envoy refuses HTTP/1.0, which nginx sends by default, or a request that only offers an upgrade.",
+        "Copy http_protocol_options from envoy/envoy.yaml.",
+    ),
+    "no-request-id": (
+        "A client gets no request id to quote.",
+        "Set always_set_request_id_in_response: true.",
+    ),
+    "service-time": (
+        "Replies tell tenants how long vLLM took, without the network's noise.",
+        "List x-envoy-upstream-service-time in response_headers_to_remove.",
     ),
     "message-timeout": ("Large bodies get a 504.", "Set message_timeout: 10s."),
     "response-timeout": ("Long generations are cut.", "Set the route's timeout: 0s, and stream_idle_timeout: 3600s."),

@@ -50,7 +50,7 @@ def _findings(config: Config, named: Sequence[str], connectors: Sequence[connect
         yield from _cluster(cluster, engines, sidecars)
     yield from _other_paths(config, engines, sidecars)
     yield from _unseen(config, engines)
-    yield from defaults.private(config.bootstrap.admin.address)
+    yield from defaults.on_bootstrap(config.bootstrap)
     yield from (finding for each in connectors for finding in connector.check(each, guarded))
     yield from (found("unknown-field", place.lstrip(".")) for place in sorted(config.unknown_fields))
 

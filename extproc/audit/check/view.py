@@ -80,9 +80,10 @@ class View:
 
     def mentions(self, text: str) -> bool:
         """Whether any value below here is `text`, or has it in quotes as a script would."""
-        return any(
-            word == text or f'"{text}"' in word or f"'{text}'" in word for word in _strings(self._data, keys=False)
-        )
+        return any(word == text or f'"{text}"' in word or f"'{text}'" in word for word in self.strings())
+
+    def strings(self) -> Iterator[str]:
+        return _strings(self._data, keys=False)
 
     def has_anywhere(self, name: str) -> bool:
         return any(safe_snake_case(word) == name for word in _strings(self._data, keys=True))

@@ -1,0 +1,130 @@
+# Limits requests by the client's address before saltgate, and by tenant after it. Each Envoy counts for itself.
+# Behind a load balancer, all clients have its address unless you set xff_num_trusted_hops or use the PROXY protocol.
+#
+# Lines without a comment are explained in ../envoy.yaml. Take /healthz, the access log, the bounds on connections
+# and the other JSON errors from there.
+static_resources:
+  listeners:
+  - name: https
+    address: {socket_address: {address: 0.0.0.0, port_value: 8443}}
+    per_connection_buffer_limit_bytes: 33554432
+    filter_chains:
+    - filters:
+      - name: envoy.filters.network.http_connection_manager
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
+          http_filters:
+          - name: saltgate.limit_by_address  # before saltgate, so that a flood without a key never reaches it
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
+              stat_prefix: by_address
+              rate_limits: [{actions: [{remote_address: {}}]}]
+              descriptors:  # an entry without a value gives each address a bucket of its own
+              - entries: [{key: remote_address}]
+                token_bucket: {max_tokens: 100, tokens_per_fill: 100, fill_interval: 1s}  # EDIT: the burst, and the rate
+              max_dynamic_descriptors: 10000  # past this many, the least recently used bucket is forgotten
+              token_bucket: {max_tokens: 100, tokens_per_fill: 100, fill_interval: 1s}  # for requests with no address
+              always_consume_default_token_bucket: false
+              filter_enabled: {default_value: {numerator: 100}, runtime_key: saltgate.by_address.enabled}
+              filter_enforced: {default_value: {numerator: 100}, runtime_key: saltgate.by_address.enforced}
+              response_headers_to_add: [{header: {key: retry-after, value: "1"}}]
+          - name: envoy.filters.http.ext_proc
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+              grpc_service:
+                initial_metadata:
+                - {key: saltgate-scope, value: tenant}
+                envoy_grpc: {cluster_name: saltgate}
+                retry_policy: {retry_on: "connect-failure,refused-stream,reset,unavailable,cancelled,internal", num_retries: 30, retry_back_off: {base_interval: 0.025s, max_interval: 0.5s}}
+              metadata_options:
+                receiving_namespaces: {untyped: [saltgate]}
+              processing_mode: {request_header_mode: SEND, request_body_mode: BUFFERED, response_header_mode: SKIP}
+              status_on_error: {code: ServiceUnavailable}
+              message_timeout: 10s
+          - name: saltgate.limit_by_tenant  # after saltgate, whose marker names the tenant
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
+              stat_prefix: by_tenant
+              rate_limits: [{actions: [{metadata: {descriptor_key: tenant, metadata_key: {key: saltgate, path: [{key: tenant}]}}}]}]
+              descriptors:  # an entry without a value gives each tenant a bucket of its own
+              - entries: [{key: tenant}]
+                token_bucket: {max_tokens: 50, tokens_per_fill: 50, fill_interval: 1s}  # EDIT: the burst, and the rate
+              max_dynamic_descriptors: 10000  # past this many, the least recently used bucket is forgotten
+              token_bucket: {max_tokens: 50, tokens_per_fill: 50, fill_interval: 1s}  # for requests with no tenant
+              always_consume_default_token_bucket: false
+              filter_enabled: {default_value: {numerator: 100}, runtime_key: saltgate.by_tenant.enabled}
+              filter_enforced: {default_value: {numerator: 100}, runtime_key: saltgate.by_tenant.enforced}
+              response_headers_to_add: [{header: {key: retry-after, value: "1"}}]
+          - name: saltgate.gate
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
+              rules: {policies: {admitted: {permissions: [{any: true}], principals: [{sourced_metadata: {metadata_matcher: {filter: saltgate, path: [{key: admitted}], value: {bool_match: true}}}}]}}}
+          - {name: envoy.filters.http.router, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.router.v3.Router}}
+          route_config:
+            virtual_hosts:
+            - name: all
+              domains: ["*"]
+              routes: [{match: {prefix: /}, route: {cluster: vllm, timeout: 0s}}]
+              response_headers_to_add: [{header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}]
+          local_reply_config:  # these mappers go before the one for all other refusals in ../envoy.yaml
+            mappers:
+            - filter:
+                and_filter:
+                  filters:
+                  - header_filter: {header: {name: ":path", string_match: {contains: /v1/messages}}}
+                  - &limited
+                    extension_filter:
+                      name: envoy.access_loggers.extension_filters.cel
+                      typed_config:
+                        "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                        expression: response.code_details == 'local_rate_limited'
+              body_format_override:
+                json_format: {type: error, error: {type: rate_limit_error, message: &slow Too many requests. Send them more slowly.}}
+            - filter: *limited
+              body_format_override:
+                json_format: {error: {message: *slow, type: rate_limit_error, param: null, code: rate_limited}}
+          stat_prefix: https
+          use_remote_address: true
+          http2_protocol_options: {initial_stream_window_size: 41943040, initial_connection_window_size: 41943040}
+          normalize_path: true
+          merge_slashes: true
+          path_with_escaped_slashes_action: REJECT_REQUEST
+          request_timeout: 300s
+          stream_idle_timeout: 3600s
+      transport_socket:
+        name: envoy.transport_sockets.tls
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.DownstreamTlsContext
+          common_tls_context:
+            alpn_protocols: [h2, http/1.1]
+            tls_certificates: [{certificate_chain: {filename: /etc/saltgate/tls/tls.crt}, private_key: {filename: /etc/saltgate/tls/tls.key}}]
+
+  clusters:
+  - name: saltgate
+    load_assignment: {cluster_name: saltgate, endpoints: [{lb_endpoints: [{endpoint: {address: {pipe: {path: /run/saltgate/sidecar.sock}}}}]}]}
+    circuit_breakers: &breakers {thresholds: [{max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}]}
+    health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 2s, healthy_threshold: 1, unhealthy_threshold: 1}]
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config: {http2_protocol_options: {}}
+  - name: vllm
+    type: STRICT_DNS
+    load_assignment: {cluster_name: vllm, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]}
+    circuit_breakers: *breakers
+    typed_extension_protocol_options:
+      envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
+        "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions
+        explicit_http_config: {http_protocol_options: {}}
+        common_http_protocol_options: {idle_timeout: 4s}
+        http_filters:
+        - name: saltgate.cluster_gate
+          typed_config:
+            "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
+            default_source_code:
+              inline_string: |
+                function envoy_on_request(handle)
+                  local marker = handle:streamInfo():dynamicMetadata():get("saltgate")
+                  if marker == nil or marker.admitted ~= true then handle:respond({[":status"] = "403"}, "") end
+                end
+        - {name: envoy.filters.http.upstream_codec, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}}

@@ -1,0 +1,45 @@
+"""Hands Envoy its certificate, and hands it over again when the files change."""
+
+import json
+import ssl
+from contextlib import suppress
+from pathlib import Path
+
+from extproc.files import write_atomically
+from extproc.problem import Problem
+
+
+def require_pair(certificate: Path, key: Path) -> None:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+    except OSError:
+        raise Problem(f"{certificate} and {key} must be a PEM certificate and its unencrypted key.") from None
+
+
+class Certificate:
+    """Envoy notices only renames, but `cp` and certbot renew in other ways. So we watch, and rename `source`."""
+
+    def __init__(self, certificate: Path, key: Path, source: Path) -> None:
+        self.pair = (certificate.absolute(), key.absolute())
+        self.source = source
+        self._seen: list[bytes] = []
+        self._announce()
+
+    def refresh(self) -> None:
+        with suppress(OSError, Problem):  # a renewal is half done, and the old pair stays in force
+            self._announce()
+
+    def _announce(self) -> None:
+        contents = [path.read_bytes() for path in self.pair]
+        if contents == self._seen:
+            return
+        require_pair(*self.pair)
+        files = {
+            "certificate_chain": {"filename": str(self.pair[0])},
+            "private_key": {"filename": str(self.pair[1])},
+            "watched_directory": {"path": str(self.source.parent)},
+        }
+        kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret"
+        secret = {"@type": kind, "name": "certificate", "tls_certificate": files}
+        write_atomically(self.source, json.dumps({"resources": [secret]}).encode())
+        self._seen = contents
