@@ -9,8 +9,8 @@ import click
 
 from bench.bodies import CHAT, chat, images
 from bench.client import bystander, post_at_once
-from bench.neighbours import abandoned_uploads, costly_senders, stalls
 from bench.edge import edge
+from bench.neighbours import abandoned_uploads, costly_senders, stalls
 from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
 from bench.soak import soak
@@ -129,7 +129,18 @@ def workers(engine: str) -> None:
 
 PARTS = {
     part.__name__: part
-    for part in (costly_bodies, crowding, floods, stalls, costly_senders, abandoned_uploads, edge, many_keys, workers, soak)
+    for part in (
+        costly_bodies,
+        crowding,
+        floods,
+        stalls,
+        costly_senders,
+        abandoned_uploads,
+        edge,
+        many_keys,
+        workers,
+        soak,
+    )
 }
 
 

@@ -93,6 +93,8 @@ static_resources:
                           route:
                             cluster: vllm
                             timeout: 0s  # the default of 15 s cuts generations
+                            hash_policy:  # saltgate names the conversation, and all its turns go to one replica
+                              - header: {header_name: x-saltgate-affinity}
                             retry_policy:  # only where no replica can have seen the request
                               retry_on: connect-failure
                               num_retries: 4
@@ -362,7 +364,7 @@ static_resources:
       circuit_breakers: &breakers  # the defaults (1,024, and 3 retries) refuse requests under load
         thresholds:
           - {max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}
-      common_lb_config: &no_panic  # by default, Envoy uses dead hosts too once half of them are dead
+      common_lb_config:  # by default, Envoy uses dead hosts too once half of them are dead
         healthy_panic_threshold: {value: 1}
       health_checks:
         - grpc_health_check: {}
@@ -375,6 +377,7 @@ static_resources:
     - name: vllm
       type: STRICT_DNS
       dns_lookup_family: V4_PREFERRED
+      lb_policy: MAGLEV
       load_assignment:
         cluster_name: vllm
         endpoints:
@@ -402,7 +405,9 @@ static_resources:
               typed_config:
                 "@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec
       circuit_breakers: *breakers
-      common_lb_config: *no_panic
+      common_lb_config:
+        healthy_panic_threshold: {value: 1}
+        consistent_hashing_lb_config: {hash_balance_factor: 200}  # a replica with twice the mean load passes requests on
       health_checks:
         - http_health_check: {path: /health}
           interval: 1s

@@ -49,6 +49,18 @@ def add(path: Path, secret_key: str, key: Key, hand_over: Callable[[], None] | N
     _change(path, edit, create=True, before_writing=hand_over)
 
 
+def add_audit_tenant(path: Path, tenant: str) -> None:
+    """A tenant that exists stays as it is."""
+
+    def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
+        if tenant in before.policies:
+            return text, before
+        after = Tenants({**before.policies, tenant: Policy(audit=True)}, before.keys)
+        return _insert(text, root, root, ["tenants", tenant, "audit"], "true", in_list=False), after
+
+    _change(path, edit, create=False)
+
+
 def revoke(path: Path, key_id: str) -> None:
     def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
         found = [digest for digest in before.keys if digest.startswith(key_id.lower())]
@@ -107,14 +119,17 @@ def _line_end(text: str, index: int) -> tuple[int, int]:
     return found.span() if (found := _LINE_END.search(text, index)) else (len(text), len(text))
 
 
-def _insert(text: str, parent: Node, node: Node, names: list[str], entry: str) -> str:
-    """Appends `entry` to the list that `names` lead to from `node`, and makes what is missing on the way."""
+def _insert(text: str, parent: Node, node: Node, names: list[str], entry: str, in_list: bool = True) -> str:
+    """Appends `entry` to the list that `names` lead to from `node`, or adds it as the last name's value.
+
+    It makes what is missing on the way.
+    """
     if names and names[0] in (children := tenants.members(node, names[0])):
-        return _insert(text, node, children[names[0]], names[1:], entry)
+        return _insert(text, node, children[names[0]], names[1:], entry, in_list)
 
     start, end = node.start_mark.index, _end(node)
     if _is_flow(parent) or (_is_flow(node) and node.value):
-        flow = "".join(f"{{{_name(name)}: " for name in names) + f"[{entry}]" + "}" * len(names)
+        flow = "".join(f"{{{_name(name)}: " for name in names) + (f"[{entry}]" if in_list else entry) + "}" * len(names)
         if not node.value or isinstance(node, ScalarNode):
             return f"{text[:start]} {flow}{text[end:]}"
         last = _end(node.value[-1][1] if names else node.value[-1])
@@ -124,7 +139,8 @@ def _insert(text: str, parent: Node, node: Node, names: list[str], entry: str) -
     if isinstance(node, ScalarNode) or not node.value:  # null, {} or [] gives way to a block
         text, end, indent = text[:start] + text[end:], start, parent.start_mark.column + 2
     newline = found[0] if (found := _LINE_END.search(text)) else "\n"
-    lines = [*(f"{_name(name)}:" for name in names), f"- {entry}"]
+    lines = [f"{_name(name)}:" for name in names]
+    lines = [*lines, f"- {entry}"] if in_list else [*lines[:-1], f"{lines[-1]} {entry}"]
     block = "".join(newline + " " * (indent + 2 * depth) + line for depth, line in enumerate(lines))
     end, _ = _line_end(text, end)
     return text[:end] + block + text[end:]

@@ -15,6 +15,7 @@ from typing import TypeVar
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from extproc.isolation import models
 from extproc.isolation.identity import Key, Policy, Tenants, header_name
 from extproc.isolation.scope import Scope
 from extproc.problem import Problem
@@ -118,11 +119,13 @@ def _tenants(root: Node) -> Tenants:
     policies: dict[str, Policy] = {}
     keys: dict[str, Key] = {}
     for tenant, node in members(top["tenants"], "tenants").items():
-        entry = members(node, f"tenant {shown(tenant)}", ("keys", "scope", "epoch", "disabled"))
+        entry = members(node, f"tenant {shown(tenant)}", ("keys", "scope", "epoch", "disabled", "models", "audit"))
         policies[tenant] = Policy(
             _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
             _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
             _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
+            _models(entry["models"]) if "models" in entry else None,
+            _parsed(entry["audit"], "audit", _flag) if "audit" in entry else False,
         )
         for key_node in _items(entry["keys"]) if "keys" in entry else ():
             digest, key = _key(key_node, tenant)
@@ -163,6 +166,15 @@ def members(node: Node, what: str, allowed: Collection[str] | None = None) -> di
             raise _Mistake(name_node, f"duplicate {shown(name)} in {what}. Merge the two.")
         found[name] = value
     return found
+
+
+def _models(node: Node) -> tuple[str, ...]:
+    if not isinstance(node, SequenceNode):  # an empty value could mean none or all
+        raise _Mistake(node, "models must be a list, such as [llama-70b]. To allow any model, remove the field.")
+    for item in node.value:
+        if not models.is_name(_id(item, "model")):
+            raise _Mistake(item, f"a model's name has at most {models.MAX_NAME_BYTES} bytes.")
+    return tuple(dict.fromkeys(item.value for item in node.value))
 
 
 def _is_null(node: Node) -> bool:

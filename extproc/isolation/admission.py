@@ -15,7 +15,7 @@ _REMOVED_HEADERS = re.compile(
     "authorization|x-api-key"  # credentials
     "|x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
     "|x-data-parallel-.*|x-prefiller-.*|endpoint-load-metrics-format"  # ways to pick a host or read its load
-    "|upgrade"
+    "|x-saltgate-.*|upgrade"
 )
 _HEADER_TWINS = {"x-vllm-priority": "priority", "x-session-id": "session_id"}
 MAX_BODY_BYTES = 32 * 2**20
@@ -36,6 +36,8 @@ class Admission(Struct, frozen=True):
 
 
 def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
+    if identity.policy.disabled:
+        raise Refusal(403, "tenant_disabled", "This tenant is disabled. Ask the operator of this service.")
     size = _check_body(request, endpoint)
     remove = [
         name

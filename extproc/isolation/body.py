@@ -4,6 +4,7 @@ Rules reach a member only through `get`, which always gives it parsed. To change
 """
 
 import json
+import re
 from typing import Any
 
 import msgspec
@@ -38,6 +39,10 @@ class Body:
 
     def get(self, name: str) -> Any:
         return self._members.get(name)
+
+    def start(self, name: str, count: int) -> Any:
+        """Like `get`, but a list of token ids may end after `count` of them."""
+        return self.get(name)
 
     def __setitem__(self, name: str, value: object) -> None:
         self._members[name] = value
@@ -81,6 +86,12 @@ class LazyBody(Body):
             except (msgspec.DecodeError, RecursionError):
                 raise Unusual from None
         return self._parsed[name]
+
+    def start(self, name: str, count: int) -> Any:
+        member = self._members.get(name)
+        if isinstance(member, msgspec.Raw) and (ids := re.match(rb"\[(?:\s*\d+,){%d}" % count, memoryview(member))):
+            return msgspec.json.decode(ids[0][:-1] + b"]")
+        return self.get(name)
 
     def encode(self) -> bytes:
         try:

@@ -18,6 +18,7 @@ class Draft(Struct):
     secret: Secret
     scope: Scope | None = None
     salt: str | None = None
+    model: str | None = None
     headers: dict[str, str] = {}
     dropped: set[str] = set()
 
@@ -37,3 +38,9 @@ class Decision(Struct, frozen=True):
 
     def __repr__(self) -> str:
         return "Decision(...)"
+
+
+class Answer(Struct, frozen=True):
+    """The sidecar's own reply, in JSON. vLLM gets nothing."""
+
+    body: bytes

@@ -35,7 +35,8 @@ _PLUGIN_PROMPT = (
 )
 
 _MEDIA = ("messages", "input")
-_SCORE_MEDIA = (*_MEDIA, "text_1", "text_2", "data_1", "data_2", "queries", "items", "query", "documents")
+_QUERY = ("query", "queries", "text_1", "data_1")
+_SCORE_MEDIA = (*_MEDIA, *_QUERY, "text_2", "data_2", "items", "documents")
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +50,8 @@ class Endpoint:
     opened_by: str | None = None
     """The word in saltgate-open without which it is closed."""
     carries_kv_params: bool = False
+    prompt_fields: tuple[str, ...] = _MEDIA
+    """The first that is present holds the prompt."""
     media_fields: tuple[str, ...] = _MEDIA
     refused: tuple[RefusedField, ...] = ()
     forced: Mapping[str, object] = field(default_factory=dict)
@@ -57,18 +60,18 @@ class Endpoint:
 ENDPOINTS = (
     Endpoint("/v1/chat/completions", carries_kv_params=True),
     Endpoint("/v1/chat/completions/batch", carries_kv_params=True),
-    Endpoint("/v1/completions", carries_kv_params=True),
+    Endpoint("/v1/completions", carries_kv_params=True, prompt_fields=("prompt",)),
     Endpoint("/v1/responses", carries_kv_params=True, refused=_STORED_RESPONSES, forced={"store": False}),
     Endpoint("/v1/messages", carries_kv_params=True),
     Endpoint("/v1/embeddings"),
     Endpoint("/pooling", refused=_PLUGIN_PROMPT),
     Endpoint("/classify"),
-    Endpoint("/score", media_fields=_SCORE_MEDIA),
-    Endpoint("/v1/score", media_fields=_SCORE_MEDIA),
-    Endpoint("/rerank", media_fields=_SCORE_MEDIA),
-    Endpoint("/v1/rerank", media_fields=_SCORE_MEDIA),
-    Endpoint("/v2/rerank", media_fields=_SCORE_MEDIA),
-    Endpoint("/generative_scoring", media_fields=_SCORE_MEDIA),
+    Endpoint("/score", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/v1/score", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/v1/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/v2/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/generative_scoring", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
     Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
     Endpoint("/v1/messages/count_tokens", scoped=False, opened_by="count_tokens"),
     Endpoint("/tokenize", scoped=False, opened_by="tokenize"),

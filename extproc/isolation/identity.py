@@ -21,6 +21,9 @@ class Policy(Struct, frozen=True):
     scope: Scope = Scope.none
     epoch: int = 0
     disabled: bool = False
+    models: tuple[str, ...] | None = None
+    """None allows any."""
+    audit: bool = False
 
 
 class Key(Struct, frozen=True):
@@ -44,6 +47,10 @@ class Identity(Struct, frozen=True):
     policy: Policy = Policy()
     key_id: str | None = None
     user_header: str | None = None
+
+    def for_the_marker(self) -> dict[str, str | bool]:
+        values = {"tenant": self.tenant, "user": self.user, "key": self.key_id}
+        return {name: value for name, value in values.items() if value}
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,9 +104,6 @@ def identify(request: Request, tenants: Tenants, tenant_source: Source | None, u
         raise Refusal(401, "no_identity", "These credentials name no tenant. Its id must be one non-empty string.")
 
     policy = tenants.policies.get(key.tenant) or Policy()
-    if policy.disabled:
-        raise Refusal(403, "tenant_disabled", "This tenant is disabled. Ask the operator of this service.")
-
     user = key.user
     if key.user_header:
         user = request.text(key.user_header)

@@ -1,9 +1,11 @@
-"""From an admitted request and its body to one Decision. A rule changes the draft, or raises a Refusal."""
+"""From an admitted request and its body to one Decision. A rule changes the draft, answers, or refuses."""
 
-from extproc.isolation import media, salt
+from collections.abc import Callable, Sequence
+
+from extproc.isolation import affinity, media, models, salt
 from extproc.isolation.admission import Admission, check_size
 from extproc.isolation.body import Body, LazyBody, Unusual
-from extproc.isolation.decision import Decision, Draft
+from extproc.isolation.decision import Answer, Decision, Draft
 from extproc.isolation.endpoints import is_on
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
@@ -62,25 +64,35 @@ def _salt(draft: Draft) -> None:
         body["kv_transfer_params"] = {"xkv_store": False}
 
 
-RULES = (_refuse, _settle_scope, _drop, _salt, media.drop_uuids)
-"""Refuse, then drop, then set, so that no setting can undo a rule."""
+RULES: Sequence[Callable[[Draft], Answer | None]] = (
+    _refuse,
+    _settle_scope,
+    _drop,
+    models.check,
+    _salt,
+    affinity.name_conversation,
+    media.drop_uuids,
+)
+"""Refuse, then drop, then set, so that no setting can undo a rule. Affinity reads media as they were sent."""
 
 
-def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
+def decide(content: bytes, admission: Admission, secret: Secret) -> Decision | Answer:
     try:
         return apply(LazyBody(content), admission, secret)
     except Unusual:
         return apply(Body(content), admission, secret)
 
 
-def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
+def apply(body: Body, admission: Admission, secret: Secret) -> Decision | Answer:
     """A request without a body goes through the same rules, with an empty one that isn't sent."""
     draft = Draft(body, admission, secret, headers=dict(admission.set_headers))
     for rule in RULES:
-        rule(draft)
+        if answer := rule(draft):
+            return answer
     content = body.encode() if admission.endpoint.has_body else None
     check_size(len(content or b""))
-    identity, scope = admission.identity, None if draft.scope is None else draft.scope.name
-    values = {"tenant": identity.tenant, "scope": scope, "key": identity.key_id}
-    marker: dict[str, str | bool] = {"admitted": True, **{name: value for name, value in values.items() if value}}
+    scope = None if draft.scope is None else draft.scope.name
+    values: dict[str, str | bool | None] = {"admitted": True, "scope": scope, "model": draft.model}
+    values["audit"] = admission.identity.policy.audit
+    marker = admission.identity.for_the_marker() | {name: value for name, value in values.items() if value}
     return Decision(content, draft.headers, admission.remove_headers, marker, sorted(draft.dropped))

@@ -17,7 +17,7 @@ from urllib.parse import quote
 from extproc.isolation.identity import Identity
 from extproc.isolation.scope import Scope
 
-Purpose = Literal["fingerprint"]
+Purpose = Literal["fingerprint", "affinity"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -77,6 +77,7 @@ class State:
         # A revoked key stays revoked: it is replaced, never added again.
         if not path.exists() or key_hash(path.read_bytes().strip()) not in tenants.load(self.tenants).keys:
             key = keys.generate()
+            keys.add_audit_tenant(self.tenants, tenant)
             keys.add(self.tenants, key, Key(tenant))
             write_atomically(path, f"{key}\n".encode())
         return path

@@ -9,7 +9,7 @@ from typing import Any
 
 from extproc.isolation import rules
 from extproc.isolation.admission import Admission
-from extproc.isolation.decision import Decision
+from extproc.isolation.decision import Answer, Decision
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.sidecar.complexity import check_complexity
@@ -27,7 +27,7 @@ class Helper:
         self._thread = ThreadPoolExecutor(1)
         self._process: Process | None = None
 
-    async def decide(self, job: list[Any]) -> Decision:
+    async def decide(self, job: list[Any]) -> Decision | Answer:
         """`job` holds the body and its admission. Even if the caller gives up, this ends only with the job."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
@@ -40,12 +40,12 @@ class Helper:
         process, self._process = self._process, None
         return process.end(patience=0.05) if process else None
 
-    def _exchange(self, job: list[Any]) -> Decision:
+    def _exchange(self, job: list[Any]) -> Decision | Answer:
         if self._process is None or not self._process.is_alive:
             self.end()
             self._process = Process(f"{__name__}:_main", *self._arguments)
         try:
-            decision: Decision = self._process.call(job, _HUNG_SECONDS)
+            decision: Decision | Answer = self._process.call(job, _HUNG_SECONDS)
         except (OSError, EOFError):
             if self.end() == -signal.SIGPROF:
                 raise Refusal(*_TOO_COSTLY) from None
@@ -54,7 +54,7 @@ class Helper:
 
 
 def _main(connection: socket.socket, secret: Secret, cpu_seconds: float) -> None:
-    def decide(content: bytes, admission: Admission) -> Decision:
+    def decide(content: bytes, admission: Admission) -> Decision | Answer:
         # This timer counts CPU time, so a busy host doesn't set it off. Its signal ends us, even inside a parser.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:

@@ -51,6 +51,9 @@ class Journal:
             call.stop_clock()
             self.metrics.seconds.observe(call.seconds)
 
+    def answered(self, call: Call) -> None:
+        self._count(call, "", "admitted")
+
     def refused(self, call: Call, refusal: Refusal) -> None:
         self._count(call, "", "refused")
         self.metrics.refusals.labels(refusal.reason).inc()
@@ -58,7 +61,8 @@ class Journal:
             return
         details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
         level = "error" if refusal.status == 500 else "info"
-        log(level, "refused", request_id=call.request_id, tenant=call.identity and call.identity.tenant, **details)
+        tenant, key = (call.identity.tenant, call.identity.key_id) if call.identity else (None, None)
+        log(level, "refused", request_id=call.request_id, tenant=tenant, key=key, **details)
 
     def fault(self, call: Call, error: Exception) -> None:
         log_fault(error, request_id=call.request_id)

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import cast
 
-from extproc.isolation.decision import Decision
+from extproc.isolation.decision import Answer, Decision
+from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.sidecar.wire import ext_proc_pb2 as wire
@@ -60,16 +61,27 @@ def _body_frame(size: int) -> bytes:
     return frame
 
 
-def refusal_reply(refusal: Refusal, path: bytes) -> bytes:
+def refusal_reply(refusal: Refusal, path: bytes, identity: Identity | None) -> bytes:
+    reply = _own_reply(refusal.status, refusal.as_json(path), refusal.reason, identity)
+    extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status, {})
+    _set(reply.immediate_response.headers, extra)
+    # This tells local_reply_config to leave the body alone.
+    reply.dynamic_metadata.fields[NAMESPACE].struct_value["refused"] = True
+    return reply.SerializeToString()
+
+
+def answer_reply(answer: Answer, identity: Identity) -> bytes:
+    return _own_reply(200, answer.body, "answered", identity).SerializeToString()
+
+
+def _own_reply(status: int, body: bytes, reason: str, identity: Identity | None) -> wire.ProcessingResponse:
+    """Its marker names the caller for the log, and admits nothing."""
     reply = wire.ProcessingResponse()
     response = reply.immediate_response
-    response.status.code = refusal.status
-    response.body = refusal.as_json(path)
-    response.details = f"saltgate_{refusal.reason}"
-    extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status, {})
-    _set(response.headers, {"content-type": "application/json", **extra})
-    reply.dynamic_metadata[NAMESPACE] = {"refused": True}  # tells local_reply_config to leave the body alone
-    return reply.SerializeToString()
+    response.status.code, response.body, response.details = status, body, f"saltgate_{reason}"
+    _set(response.headers, {"content-type": "application/json"})
+    reply.dynamic_metadata[NAMESPACE] = identity.for_the_marker() if identity else {}
+    return reply
 
 
 def _set(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:

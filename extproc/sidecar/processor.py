@@ -1,4 +1,4 @@
-"""One gRPC call is one HTTP request. Every way out of it is a Decision with the marker, or a refusal."""
+"""One gRPC call is one HTTP request. Every way out of it is a Decision, or a reply in vLLM's place."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from extproc.isolation import endpoints
 from extproc.isolation.admission import NO_BODY, Admission, admit, check_size
-from extproc.isolation.decision import Decision
+from extproc.isolation.decision import Answer, Decision
 from extproc.isolation.identity import Tenants, identify
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.settings import Settings
@@ -50,6 +50,9 @@ class Processor:
         try:
             admission = self._on_headers(await stream.read(), stream.invocation_metadata(), call)
             decision = await self._on_body(stream, admission, call)
+            if isinstance(decision, Answer):
+                self.journal.answered(call)
+                return messages.answer_reply(decision, admission.identity)
             reply = messages.decision_reply(decision, self.engine_key)
             self.journal.admitted(call, admission, decision)
             return reply
@@ -59,7 +62,7 @@ class Processor:
             self.journal.fault(call, error)
             refusal = Refusal(500, "fault", _FAULT)
         self.journal.refused(call, refusal)
-        return messages.refusal_reply(refusal, call.request.path)
+        return messages.refusal_reply(refusal, call.request.path, call.identity)
 
     def _on_headers(self, message: object, metadata: Iterable[tuple[str, str]], call: Call) -> Admission:
         call.start_clock()
@@ -71,7 +74,7 @@ class Processor:
         call.identity = identify(call.request, self.tenants, settings.tenant, settings.user)
         return admit(call.request, call.endpoint, call.identity, settings)
 
-    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
+    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision | Answer:
         if not admission.endpoint.has_body:
             return await self.scheduler.decide(b"{}", admission)
         call.stop_clock()

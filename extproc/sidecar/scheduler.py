@@ -7,7 +7,7 @@ from time import perf_counter
 from extproc.isolation import rules
 from extproc.isolation.admission import MAX_BODY_BYTES, Admission
 from extproc.isolation.body import LazyBody, Unusual
-from extproc.isolation.decision import Decision
+from extproc.isolation.decision import Answer, Decision
 from extproc.isolation.salt import Secret
 from extproc.sidecar import tuning
 from extproc.sidecar.alarm import Alarm, TooSlow
@@ -32,7 +32,7 @@ class Scheduler:
         self._helpers = {size: [Helper(secret, seconds) for _ in range(count)] for size, count, seconds in _LANES}
         self._lanes = {size: Turns(helpers) for size, helpers in self._helpers.items()}
 
-    async def decide(self, content: bytes, admission: Admission) -> Decision:
+    async def decide(self, content: bytes, admission: Admission) -> Decision | Answer:
         if len(content) <= _TRIVIAL_BYTES:
             return rules.decide(content, admission, self._secret)
         if _suits_the_loop(content) and (decision := await self._on_the_loop(content, admission)):
@@ -49,7 +49,7 @@ class Scheduler:
             timer.cancel()
             lane.give_back(admission.identity.tenant)
 
-    async def _on_the_loop(self, content: bytes, admission: Admission) -> Decision | None:
+    async def _on_the_loop(self, content: bytes, admission: Admission) -> Decision | Answer | None:
         """None leaves the body to a helper."""
         await self._loop.take(admission.identity.tenant)
         started = perf_counter()

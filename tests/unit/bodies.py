@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 DROPPED = ["cache_salt", "kv_transfer_params", "ec_transfer_params", "vllm_xargs", "request_id"]
 NESTED = ["uuid", "content", "output", "reasoning", "reasoning_content", "cache_salt", "input", "type"]
 TOP = [*DROPPED, "messages", "input", "query", "documents", "tools", "nvext", "uuid", "store", "use_beam_search"]
-RARE = ["previous_response_id", "background", "data", "Cache_Salt"]
+RARE = ["previous_response_id", "background", "data", "Cache_Salt", "model", "system", "prompt_cache_key"]
 PATHS = ["/v1/chat/completions", "/v1/responses", "/v1/messages", "/pooling", "/v1/rerank"]
 
 texts = st.text(max_size=6) | st.sampled_from(['"uuid"', "uuid", "\\", "\\u0075uid", "{[,:", "é🙂"])

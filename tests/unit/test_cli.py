@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from extproc import keys, tenants
+from extproc.isolation.identity import Key
 from extproc.local.state import State
 from tests.common import SECRET, saltgate
 
@@ -69,3 +70,12 @@ def test_init_closes_its_own_folder_but_not_a_shared_one_and_a_revoked_key_stays
     keys.revoke(state.tenants, first)
     state.initialize(tmp_path / "tls", [])
     assert (state.secret.read_text(), list(tenants.load(state.tenants).keys)) == (secret, [second])
+
+
+def test_the_demo_tenants_are_audit_tenants_unless_they_exist_already(tmp_path):
+    state = State(tmp_path)
+    state.prepare()
+    keys.add(state.tenants, "an-old-key", Key("tenant-a"))
+    for tenant in ("tenant-a", "tenant-b"):
+        state.demo_key(tenant)
+    assert [policy.audit for policy in tenants.load(state.tenants).policies.values()] == [False, True]

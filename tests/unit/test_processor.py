@@ -79,7 +79,7 @@ def marker(reply):
 
 
 def status(reply):
-    assert marker(reply) == {"refused": True}
+    assert (marker(reply)["refused"], marker(reply).get("admitted")) == (True, None)
     return reply.immediate_response.status.code
 
 
@@ -90,7 +90,7 @@ def test_the_marker_comes_with_the_new_body_and_no_sooner():
     response = second.request_body.response
     assert response.header_mutation.remove_headers == ["authorization"]
     assert json.loads(response.body_mutation.body) == {"prompt": "x", "cache_salt": salt_of("v1|prod|tenant|acme")}
-    (length,) = response.header_mutation.set_headers
+    *_, length = response.header_mutation.set_headers
     assert (length.header.key, int(length.header.raw_value)) == ("content-length", len(response.body_mutation.body))
     assert marker(second) == {"admitted": True, "tenant": "acme", "scope": "tenant", "key": HASHES["acme"][:12]}
 
