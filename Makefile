@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest -q -n 5 --dist worksteal
 
 .PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-limits fuzz proto
 
-run: .venv/has-up  ## the gateway on port 8443 with a short demo; UPSTREAM=http://... puts it before a real vLLM
+run: .venv/has-up  ## the gateway on port 8443 with a short demo; UPSTREAM='URL URL' puts it before real vLLM replicas
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
 
 test: lint  ## unit tests, and tests on a real Envoy

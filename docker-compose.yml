@@ -1,6 +1,7 @@
 # Envoy, the saltgate sidecar and the stand-in engine. docs/deployment.md has the first steps.
 #
 #   docker compose up                                                   the stand-in engine
+#   docker compose up --scale vllm=3                                    three replicas, which Envoy finds by DNS
 #   docker compose -f docker-compose.yml -f deploy/compose/vllm.yml up  vLLM
 
 x-confined: &confined

@@ -103,10 +103,16 @@ static_resources:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config:
                                     "@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
-                      response_headers_to_remove: [x-envoy-upstream-service-time]  # a clock without the network's noise
+                      response_headers_to_remove:
+                        - x-envoy-upstream-service-time  # a clock without the network's noise
+                        - x-cache-replica
+                        - location  # a redirect would name the replica
                       response_headers_to_add:
                         - header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}
                           append_action: OVERWRITE_IF_EXISTS_OR_ADD
+                        - header:  # for audit tenants. Only Envoy's own replies have code_details by now.
+                            key: x-cache-replica
+                            value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && !has(response.code_details) ? upstream.address : '')%"
 
                 http_filters:
                   # /healthz needs no key. It is 200 while a sidecar and a vLLM pass their active checks.
@@ -245,6 +251,9 @@ static_resources:
                           details: "%CEL(response.code_details):256%"
                           duration_ms: "%DURATION%"
                           tenant: "%CEL(metadata.filter_metadata['saltgate']['tenant']):256%"
+                          user: "%CEL(metadata.filter_metadata['saltgate']['user']):256%"
+                          model: "%CEL(metadata.filter_metadata['saltgate']['model']):256%"
+                          replica: "%UPSTREAM_HOST%"
                           scope: "%DYNAMIC_METADATA(saltgate:scope)%"
                           key: "%DYNAMIC_METADATA(saltgate:key)%"
 
@@ -375,13 +384,15 @@ static_resources:
           unhealthy_threshold: 1
 
     - name: vllm
-      type: STRICT_DNS
+      type: STRICT_DNS  # each address of each name is a replica
       dns_lookup_family: V4_PREFERRED
+      dns_refresh_rate: 2s
+      ignore_health_on_host_removal: true  # or a replica that has left DNS gets requests for as long as it is healthy
       lb_policy: MAGLEV
       load_assignment:
         cluster_name: vllm
         endpoints:
-          - lb_endpoints:  # EDIT: vLLM, which nothing but Envoy may reach
+          - lb_endpoints:  # EDIT: vLLM's replicas, which nothing but Envoy may reach
               - endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:

@@ -52,18 +52,21 @@ class Recorder:
     def __init__(self):
         self.seen = []
         self.healthy = True
+        self.checked_as = set()
+        self.reply_headers = {}
         self.release = threading.Event()
         self.app = web.Application(client_max_size=2**27)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
 
     async def _handle(self, request):
         if request.path == "/health":
+            self.checked_as.add(request.host)
             return web.Response(status=200 if self.healthy else 503)
         seen = Seen(request.method, request.raw_path, request.headers)
         self.seen.append(seen)
         seen.body = await request.read()
         if "x-hold" not in request.headers:
-            return web.json_response({"ok": True})
+            return web.json_response({"ok": True}, headers=self.reply_headers)
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b"first\n")

@@ -30,15 +30,16 @@ class Site(Gateway):
         recorder.address = Address("127.0.0.1", self.enter_context(serving(recorder.app)))
         return recorder
 
-    def open(self, config=None, upstream=None):
-        """Starts what hasn't been started. Without an upstream URL, `engine` records."""
+    def open(self, config=None, upstream=None, ca=None):
+        """Starts what hasn't been started. `upstream` is a URL or a list of them; without it, `engine` records."""
         if upstream is None:
             self.engine = self.start_recorder()
             upstream = f"http://{self.engine.address}"
         if not self.sidecar_addresses:
             self.start_sidecar()
         self.config = config or EnvoyConfig()
-        self.config.set_upstream(Upstream.parse(str(upstream)))
+        urls = upstream if isinstance(upstream, list) else [upstream]
+        self.config.set_upstream(*(Upstream.parse(str(url), ca) for url in urls))
         self.port = free_port()
         self.start_envoy(self.config, Address("127.0.0.1", self.port))
         self.client = self.new_client()

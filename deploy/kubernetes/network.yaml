@@ -5,7 +5,7 @@ kind: Service
 metadata:
   name: vllm
 spec:
-  clusterIP: None
+  clusterIP: None  # DNS then lists each ready pod, so Envoy can keep a conversation on one
   selector: {app.kubernetes.io/name: vllm}
   ports: [{name: http, port: 8000}]
 ---

@@ -1,8 +1,9 @@
-# Two models on two clusters, chosen by the body's `model`. Both clusters have the gate.
-# The filter that chooses the route comes before saltgate, so that saltgate gets the settings of the final route.
-# The price: Envoy reads a stranger's whole upload before saltgate can refuse it.
+# Two models on two clusters, chosen by the body's `model` as saltgate read it, which is as vLLM reads it.
+# Envoy matches the routes twice: before saltgate, for saltgate's settings, and after it, for the cluster.
+# So a route that matches on the marker can't have settings of its own. Both clusters have the gate.
 #
-# Lines without a comment are explained in ../envoy.yaml. Take /healthz, the access log and JSON errors from there.
+# Lines without a comment are explained in ../envoy.yaml. Take /healthz, the access log, JSON errors, and the
+# replicas' health checks and retries from there.
 static_resources:
   listeners:
   - name: https
@@ -14,18 +15,14 @@ static_resources:
         typed_config:
           "@type": type.googleapis.com/envoy.extensions.filters.network.http_connection_manager.v3.HttpConnectionManager
           http_filters:
-          - name: envoy.filters.http.json_to_metadata
-            typed_config:
-              "@type": type.googleapis.com/envoy.extensions.filters.http.json_to_metadata.v3.JsonToMetadata
-              request_rules:
-                allow_content_types_regex: {regex: "(?i)application/json.*"}
-                rules: [{selectors: [{key: model}], on_present: {metadata_namespace: routing, key: model}}]
           - name: envoy.filters.http.ext_proc
             typed_config:
               "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+              route_cache_action: CLEAR  # match the routes again once the marker is set
               grpc_service:
                 initial_metadata:
                 - {key: saltgate-scope, value: tenant}
+                - {key: saltgate-open, value: models}
                 envoy_grpc: {cluster_name: saltgate}
                 retry_policy: {retry_on: "connect-failure,refused-stream,reset,unavailable,cancelled,internal", num_retries: 30, retry_back_off: {base_interval: 0.025s, max_interval: 0.5s}}
               metadata_options:
@@ -43,18 +40,27 @@ static_resources:
             - name: all
               domains: ["*"]
               routes:
+              # Each cluster knows only its own models, so the list stands here. It comes after the gate, so it needs
+              # a key. A tenant with `models` gets its own list from saltgate instead.
+              - match: {path: /v1/models}
+                direct_response:
+                  status: 200
+                  body:
+                    inline_string: |  # EDIT
+                      {"object": "list", "data": [
+                        {"id": "small", "object": "model", "created": 0, "owned_by": "vllm"},
+                        {"id": "large", "object": "model", "created": 0, "owned_by": "vllm"}]}
+                response_headers_to_add: [{header: {key: content-type, value: application/json}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}]
               - match:
                   prefix: /
-                  dynamic_metadata: [{filter: routing, path: [{key: model}], value: {string_match: {exact: large}}}]  # EDIT
-                route: {cluster: vllm-large, timeout: 0s}
-                typed_per_filter_config:  # a model can have settings of its own
-                  envoy.filters.http.ext_proc:
-                    "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
-                    overrides:
-                      grpc_initial_metadata: [{key: saltgate-scope, value: user}]
-              - match: {prefix: /}  # any other model
-                route: {cluster: vllm, timeout: 0s}
-              response_headers_to_add: [{header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}]
+                  dynamic_metadata: [{filter: saltgate, path: [{key: model}], value: {string_match: {exact: large}}}]  # EDIT
+                route: {cluster: vllm-large, timeout: 0s, hash_policy: &affinity [{header: {header_name: x-saltgate-affinity}}]}
+              - match: {prefix: /}  # any other model, and every request before the marker is set
+                route: {cluster: vllm, timeout: 0s, hash_policy: *affinity}
+              response_headers_to_remove: [x-cache-replica, location]
+              response_headers_to_add:
+              - {header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}
+              - header: {key: x-cache-replica, value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && !has(response.code_details) ? upstream.address : '')%"}
           stat_prefix: https
           use_remote_address: true
           http2_protocol_options: {initial_stream_window_size: 41943040, initial_connection_window_size: 41943040}
@@ -82,6 +88,9 @@ static_resources:
         explicit_http_config: {http2_protocol_options: {}}
   - name: vllm
     type: STRICT_DNS
+    ignore_health_on_host_removal: true
+    lb_policy: MAGLEV
+    common_lb_config: &balance {healthy_panic_threshold: {value: 1}, consistent_hashing_lb_config: {hash_balance_factor: 200}}
     load_assignment: {cluster_name: vllm, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]}
     circuit_breakers: *breakers
     typed_extension_protocol_options: &gated
@@ -102,6 +111,9 @@ static_resources:
         - {name: envoy.filters.http.upstream_codec, typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}}
   - name: vllm-large
     type: STRICT_DNS
+    ignore_health_on_host_removal: true
+    lb_policy: MAGLEV
+    common_lb_config: *balance
     load_assignment: {cluster_name: vllm-large, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm-large, port_value: 8000}}}}]}]}
     circuit_breakers: *breakers
     typed_extension_protocol_options: *gated  # the same gate

@@ -86,8 +86,13 @@ def init(state: Path, tls_dir: Path, names: tuple[str, ...]) -> None:
 
 
 @click.command()
-@option("--upstream", metavar="URL", help="The vLLM to serve. Without it, the stand-in engine runs.")
-@option("--upstream-ca", type=FILE, help="The CA of an https upstream, in place of the system's.")
+@option(
+    "--upstream",
+    metavar="URL",
+    multiple=True,
+    help="The vLLM to serve; repeat it for each replica. Without it, the stand-in engine runs.",
+)
+@option("--upstream-ca", type=FILE, help="The CA of the https upstreams, in place of the system's.")
 @option("--host", default="127.0.0.1")
 @option("--port", type=click.IntRange(1, 65535), default=8443)
 @state_option
@@ -99,7 +104,7 @@ def init(state: Path, tls_dir: Path, names: tuple[str, ...]) -> None:
 @by_tenant_option
 @setting_options
 def up(
-    upstream: str | None,
+    upstream: tuple[str, ...],
     upstream_ca: Path | None,
     host: str,
     port: int,
@@ -116,17 +121,17 @@ def up(
     with extra("up"):
         from extproc.local import up as local
         from extproc.local.state import State
-        from extproc.local.upstream import Upstream
+        from extproc.local.upstream import parse_replicas
 
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together.")
     try:
-        engine = Upstream.parse(upstream, upstream_ca) if upstream else None
+        replicas = parse_replicas(upstream, upstream_ca)
     except ValueError as error:
         raise click.UsageError(f"--upstream {error}.") from None
     pair = (cert, key) if cert and key else None
     where, settings = Address(host, port), given_settings(flags)
-    local.up(local.Options(where, State(state), engine, pair, settings, demo, workers, admin, metrics_by_tenant))
+    local.up(local.Options(where, State(state), replicas, pair, settings, demo, workers, admin, metrics_by_tenant))
 
 
 @click.command("stand-in")

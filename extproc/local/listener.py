@@ -77,26 +77,15 @@ class EnvoyConfig:
         endpoints = [{"endpoint": {"address": _address(address)}} for address in addresses]
         self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
 
-    def set_upstream(self, upstream: Upstream) -> None:
-        host, authority = upstream.url.host, upstream.url.netloc.decode()
-        self.point("vllm", [Address(host, upstream.port)])
+    def set_upstream(self, *upstreams: Upstream) -> None:
+        """One for each replica. Each gets its own Host header and its own TLS name."""
         cluster = self.cluster("vllm")
-        for check in cluster.get("health_checks", ()):
-            check["http_health_check"]["host"] = authority
+        cluster["load_assignment"]["endpoints"] = [{"lb_endpoints": list(map(_replica, upstreams))}]
+        if sockets := [_tls_to(upstream) for upstream in upstreams if upstream.ca]:
+            cluster["transport_socket_matches"] = sockets
         for route in self.routes:
             if route.get("route", {}).get("cluster") == "vllm":
-                route["route"]["host_rewrite_literal"] = authority
-        if upstream.ca:
-            name = {"san_type": "IP_ADDRESS" if _is_ip(host) else "DNS", "matcher": {"exact": host}}
-            validation = {"trusted_ca": {"filename": str(upstream.ca)}, "match_typed_subject_alt_names": [name]}
-            cluster["transport_socket"] = {
-                "name": "envoy.transport_sockets.tls",
-                "typed_config": {
-                    "@type": _TYPE + "transport_sockets.tls.v3.UpstreamTlsContext",
-                    "sni": "" if _is_ip(host) else host,
-                    "common_tls_context": {"validation_context": validation},
-                },
-            }
+                route["route"]["auto_host_rewrite"] = True
 
     def set_settings(self, settings: Mapping[str, str]) -> None:
         """Writes saltgate-* settings into the listener, with what each needs of Envoy."""
@@ -119,6 +108,32 @@ class EnvoyConfig:
             note
             + yaml.dump(json.loads(json.dumps(self.bootstrap)), Dumper=yaml.CSafeDumper, sort_keys=False, width=200)
         ).encode()
+
+
+def _replica(upstream: Upstream) -> Json:
+    endpoint = {
+        "address": _address(upstream.address),
+        "hostname": upstream.authority,
+        "health_check_config": {"hostname": upstream.authority},
+    }
+    label = {"envoy.transport_socket_match": {"replica": str(upstream.address)}}
+    return {"endpoint": endpoint, "metadata": {"filter_metadata": label}}
+
+
+def _tls_to(upstream: Upstream) -> Json:
+    host = upstream.address.host
+    name = {"san_type": "IP_ADDRESS" if _is_ip(host) else "DNS", "matcher": {"exact": host}}
+    validation = {"trusted_ca": {"filename": str(upstream.ca)}, "match_typed_subject_alt_names": [name]}
+    context = {
+        "@type": _TYPE + "transport_sockets.tls.v3.UpstreamTlsContext",
+        "sni": "" if _is_ip(host) else host,
+        "common_tls_context": {"validation_context": validation},
+    }
+    return {
+        "name": str(upstream.address),
+        "match": {"replica": str(upstream.address)},
+        "transport_socket": {"name": "envoy.transport_sockets.tls", "typed_config": context},
+    }
 
 
 def _stripping(header: str) -> Json:

@@ -4,7 +4,7 @@ import shlex
 import signal
 import socket
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,7 +25,7 @@ from extproc.sidecar.secret import load_engine_key, load_secret
 class Options:
     address: Address
     state: State
-    upstream: Upstream | None
+    upstreams: Sequence[Upstream]
     pair: tuple[Path, Path] | None
     settings: Mapping[str, str]
     demo: bool
@@ -72,8 +72,8 @@ def _check(options: Options) -> None:
         options.admin.require_free("--admin")
     if options.pair:
         require_pair(*options.pair)
-    if options.upstream:
-        options.upstream.require_healthy()
+    for upstream in options.upstreams:
+        upstream.require_healthy()
     options.state.prepare()
     load_secret(options.state.secret_file)
     load_engine_key()
@@ -83,7 +83,7 @@ def _check(options: Options) -> None:
 def _start(gateway: Gateway, options: Options) -> None:
     state = options.state
     demo_keys = {tenant: state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
-    upstream = options.upstream or gateway.start_stand_in()
+    upstreams = options.upstreams or [gateway.start_stand_in()]
     flags = [
         *(("--admin", options.admin) if options.admin else ()),
         *["--metrics-by-tenant"] * options.metrics_by_tenant,
@@ -91,12 +91,13 @@ def _start(gateway: Gateway, options: Options) -> None:
     gateway.start_sidecar(*flags, workers=options.workers)
     config = EnvoyConfig()
     fit_to_envoy(config)
-    config.set_upstream(upstream)
+    config.set_upstream(*upstreams)
     config.set_settings(options.settings)
     host = socket.getaddrinfo(options.address.host, None, options.address.family)[0][4][0]  # Envoy binds no names
     gateway.start_envoy(config, Address(str(host), options.address.port), options.pair)
 
-    engine = upstream.url if options.upstream else "the stand-in engine (no model: its replies are canned)"
+    urls = ", ".join(str(upstream.url) for upstream in options.upstreams)
+    engine = urls or "the stand-in engine (no model: its replies are canned)"
     _say(f"saltgate is serving {gateway.url} in front of {engine}")
     if not options.pair:
         _say(f"  CA certificate: {state.ca}")
@@ -109,7 +110,7 @@ def _start(gateway: Gateway, options: Options) -> None:
 
 
 def _watch(gateway: Gateway, options: Options) -> None:
-    essential = [gateway.envoy, *([] if options.upstream else [gateway.stand_in])]
+    essential = [gateway.envoy, *([] if options.upstreams else [gateway.stand_in])]
     while True:
         for child in essential:
             if not child.running:

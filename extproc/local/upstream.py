@@ -1,12 +1,14 @@
-"""The engine that `up` stands in front of."""
+"""The replicas that `up` stands in front of."""
 
 import ssl
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import certifi
 import httpx
 
+from extproc.address import Address
 from extproc.problem import Problem
 
 
@@ -24,17 +26,23 @@ class Upstream:
             url = httpx.URL()
         # SDKs take a base URL that ends in /v1, so people paste that.
         plain = url.raw_path in (b"/", b"/v1", b"/v1/") and not url.userinfo and (url.port or 0) < 65536
-        if url.scheme not in ("http", "https") or not url.host or not plain:
+        if url.scheme not in ("http", "https") or not url.host or b"," in url.raw_host or not plain:
             raise ValueError("must look like http://HOST:PORT or https://HOST:PORT, without a path or a password")
         if url.scheme == "http":
-            if ca:
-                raise ValueError("must be https where --upstream-ca is given")
             return cls(url, None)
         return cls(url, (ca or Path(ssl.get_default_verify_paths().cafile or certifi.where())).absolute())
 
     @property
     def port(self) -> int:
         return self.url.port or (443 if self.ca else 80)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.url.raw_host.decode(), self.port)
+
+    @property
+    def authority(self) -> str:
+        return self.url.netloc.decode()
 
     def require_healthy(self) -> None:
         health = self.url.join("/health")
@@ -46,3 +54,16 @@ class Upstream:
             raise Problem(f"The upstream does not answer at {health}: {error}. {remedy}") from None
         if status != 200:
             raise Problem(f"The upstream answers {health} with {status}, not 200. Is it a vLLM that has started?")
+
+
+def parse_replicas(texts: Iterable[str], ca: Path | None) -> list[Upstream]:
+    """Each text holds URLs with spaces between them. The ValueError continues a sentence that starts with the flag."""
+    replicas: dict[Address, Upstream] = {}
+    for url in " ".join(texts).split():
+        replica = Upstream.parse(url, ca)
+        if replica.address in replicas:
+            raise ValueError(f"names {replica.address} twice. Give each replica once")
+        replicas[replica.address] = replica
+    if ca and replicas and not any(replica.ca for replica in replicas.values()):
+        raise ValueError("must be https where --upstream-ca is given")
+    return list(replicas.values())

@@ -4,6 +4,7 @@ import json
 import os
 import ssl
 import subprocess
+import time
 from contextlib import suppress
 
 import httpx
@@ -163,6 +164,27 @@ def test_down_lets_a_stream_finish_and_after_up_the_salts_are_the_same(deploymen
     deployment.wait_for(200)
     # Only the same salt finds the blocks in the external tier.
     assert (deployment.cached("a", prompt), deployment.cached("b", prompt)) == (96, 0)
+
+
+def test_scaled_replicas_are_found_by_dns_and_each_conversation_keeps_to_one(deployment):
+    def homes():
+        bodies = ({"prompt": f"opening {number}", "max_tokens": 1} for number in range(40))
+        replies = [deployment.client.post("/v1/completions", json=b, headers=deployment.headers("a")) for b in bodies]
+        return [reply.raise_for_status().headers["x-cache-replica"] for reply in replies]
+
+    (first,) = set(homes())
+    docker("compose", "up", "--detach", "--no-recreate", "--scale", "vllm=3")
+    eventually(lambda: len(set(homes())) == 3, seconds=90)
+    spread = homes()
+    assert (homes(), first in spread) == (spread, True)
+
+    # A replica that has left DNS gets nothing more, though it is healthy: it comes back without the service's name.
+    leaving, network = docker("compose", "ps", "--quiet", "vllm").split()[-1], f"{PROJECT}_engine"
+    docker("network", "disconnect", network, leaving)
+    docker("network", "connect", network, leaving)
+    time.sleep(5)  # a check or two would bring it back
+    eventually(lambda: len(set(homes())) == 2)
+    docker("compose", "up", "--detach", "--no-recreate", "--scale", "vllm=1")
 
 
 def test_the_switch_to_vllm_keeps_the_engine_internal():

@@ -13,7 +13,8 @@ from extproc.address import Address
 from extproc.local import certs
 from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, salt_of
-from tests.people import bearer
+from tests.envoy.mistakes import per_route
+from tests.people import TENANTS, bearer
 from tests.servers import serving
 
 EXAMPLES = ROOT / "envoy/examples"
@@ -160,16 +161,39 @@ def test_shared_listener(own_envoy):
     assert site.engine.take() == []
 
 
-def test_two_models(own_envoy):
-    large = own_envoy.start_recorder()
+def test_two_models(own):
+    tenants = TENANTS.replace("  globex:\n", "  globex:\n    models: [small]\n")
+    own.state.tenants.write_text(tenants.replace("  clinic:\n", "  clinic:\n    audit: true\n"))
+    replicas = [own.start_recorder() for _ in range(2)]
     config = example("two-models")
-    config.point("vllm-large", [large.address])
-    site = own_envoy.open(config)
-    assert site.passed(body={"model": "small"}, who="alice").salt == salt_of("v1|prod|tenant|acme")
-    assert site.post(body={"model": "large"}, who="alice").status_code == 200
-    assert large.one().salt == salt_of("v1|prod|user|acme/alice")
+    config.point("vllm-large", [replica.address for replica in replicas])
+    # As the example says, this can't take effect. `check` relies on that.
+    per_route(config, 1, overrides={"grpc_initial_metadata": [{"key": "saltgate-scope", "value": "user"}]})
+    site = own.open(config)
+    for body in (
+        b'{"model": "NAME", "prompt": "x"}',
+        b'{"a": NaN, "model": "NAME", "prompt": "x"}',
+        rb'{"a": "\ud83d", "model": "NAME", "prompt": "x"}',
+        b'{"model": "large", "model": "small", "model": "NAME", "prompt": "x"}',
+    ):
+        for encoding in ("utf-8", "utf-16"):
+            small, large = (body.decode().replace("NAME", name).encode(encoding) for name in ("small", "large"))
+            assert site.passed(body=small, who="alice").json["model"] == "small"
+            assert site.post(body=large, who="alice").status_code == 200
+    nothing, seen = sorted((replica.take() for replica in replicas), key=len)
+    assert nothing == []
+    assert [(each.json["model"], each.salt) for each in seen] == [("large", salt_of("v1|prod|tenant|acme"))] * 8
     assert site.refused(body={"model": "large"}, who=None).status_code == 401
-    assert large.take() == []
+    assert site.refused(body={"model": "large"}, who="globex").status_code == 404
+
+    for who, names in (("acme", ["small", "large"]), ("globex", ["small"]), ("nurse", ["small", "large"])):
+        response = site.client.get("/v1/models?limit=9", headers=bearer(who))
+        assert [model["id"] for model in response.json()["data"]] == names
+        assert (response.headers["content-type"], response.headers.get("x-cache-replica")) == ("application/json", None)
+    assert site.client.get("/v1/models").status_code == 401
+    assert [engine.take() for engine in (site.engine, *replicas)] == [[], [], []]
+    named = [site.post(who=who).headers.get("x-cache-replica") for who in ("nurse", "acme")]
+    assert named == [str(site.engine.address), None]
 
 
 def test_rate_limits(own_envoy):

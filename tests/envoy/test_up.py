@@ -10,7 +10,7 @@ import stat
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
@@ -20,6 +20,8 @@ import pytest
 from extproc.address import Address
 from extproc.local import certs
 from extproc.local.child import Child, free_port
+from extproc.local.standin.engine import Engine
+from extproc.local.standin.server import make_app
 from tests.common import ROOT, SALTGATE, SECRET, eventually, salt_of, saltgate
 from tests.envoy.load import steady_load
 from tests.people import KEYS
@@ -134,6 +136,27 @@ def assert_one_line(result, text):
 def test_a_busy_port_is_one_line(state):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_one_line(saltgate("up", "--state", state, "--port", taken.getsockname()[1]), "already in use")
+
+
+def test_the_demo_hits_on_a_fleet_from_the_variable(state):
+    engines = [Engine(prefill_seconds=0) for _ in range(3)]
+    with ExitStack() as stack:
+        urls = [f"http://127.0.0.1:{stack.enter_context(serving(make_app(engine)))}" for engine in engines]
+        with running(state, "--demo", env={"SALTGATE_UPSTREAM": " ".join(urls)}, ready="curl ") as up:
+            output = up.log.read_text()
+    assert [int(cached) > 0 for cached in re.findall(r"(\d+) of \d+ +\d+ ms", output)] == [False, True, False]
+    assert ", ".join(urls) in output
+    assert all(url.removeprefix("http://") in (state / "envoy.yaml").read_text() for url in urls)
+
+
+def test_each_upstream_counts_and_none_may_come_twice(state, engine):
+    def up(*texts):
+        return saltgate("up", "--state", state, "--port", free_port(), *(f"--upstream={text}" for text in texts))
+
+    for result in (up(engine.url, f"{engine.url}/v1"), up(f"{engine.url} {engine.url.upper()}")):
+        assert (result.returncode, f"names {engine.url[7:]} twice" in result.stderr) == (2, True)
+    dead = f"http://127.0.0.1:{free_port()}"
+    assert_one_line(up(dead, engine.url), dead)
 
 
 def test_a_dead_upstream_is_one_line(state):

@@ -12,6 +12,7 @@ import yaml
 
 from extproc.local import certs
 from extproc.local.child import Child, free_port
+from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, saltgate
 
 
@@ -126,3 +127,12 @@ def test_only_the_gateways_pods_may_reach_the_pods_that_envoy_uses(manifests):
     labels = find(manifests, "Deployment")["spec"]["template"]["metadata"]["labels"]
     assert policy["podSelector"]["matchLabels"] == find(manifests, "Service", "vllm")["spec"]["selector"]
     assert [rule["from"] for rule in policy["ingress"]] == [[{"podSelector": {"matchLabels": labels}}]]
+
+
+def test_envoy_asks_dns_for_a_service_that_lists_each_pod(manifests):
+    cluster = EnvoyConfig(find(manifests, "ConfigMap")["data"]["envoy.yaml"]).cluster("vllm")
+    (endpoint,) = cluster["load_assignment"]["endpoints"][0]["lb_endpoints"]
+    address = endpoint["endpoint"]["address"]["socket_address"]
+    service = find(manifests, "Service", address["address"])["spec"]
+    assert (service["clusterIP"], service["ports"][0]["port"]) == ("None", address["port_value"])
+    assert (cluster["type"], cluster["ignore_health_on_host_removal"]) == ("STRICT_DNS", True)

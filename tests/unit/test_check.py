@@ -5,6 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
+from extproc.address import Address
 from extproc.audit.check import config as configs
 from extproc.audit.check import connector, run
 from extproc.audit.check.rules import RULES
@@ -18,7 +19,7 @@ SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").iterdir(
 # The examples leave these settings to envoy/envoy.yaml.
 NOT_IN_EXAMPLES = {
     *("no-memory-bound", "no-connection-cap", "silent-connections", "panic-threshold", "no-replica-retry"),
-    *("certificate-read-once", "http1-clients", "no-request-id", "service-time"),
+    *("certificate-read-once", "http1-clients", "no-request-id", "service-time", "no-affinity"),
 }
 JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
 
@@ -103,6 +104,83 @@ def off_on_route(name, **config):
 
 FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
 LUA = {"default_source_code": {"inline_string": "function envoy_on_request(handle) end"}}
+OFF = {"@type": FILTER_CONFIG, "disabled": True}
+NO_RULES = {"@type": TYPE + "filters.http.rbac.v3.RBACPerRoute"}
+LIST, LARGE, OTHER = range(3)  # the routes of two-models.yaml
+
+
+def settings_on(route, key, value):
+    return lambda c: per_route(c, route, overrides={"grpc_initial_metadata": [{"key": key, "value": value}]})
+
+
+def config_on(route, name, config):
+    return lambda c: c.routes[route].update(typed_per_filter_config={name: config})
+
+
+def both(*edits):
+    return lambda c: [edit(c) for edit in edits]
+
+
+def public_route(position):
+    def edit(c):
+        route = {"match": {"prefix": "/public/"}, "route": c.routes[OTHER]["route"] | {"prefix_rewrite": "/"}}
+        c.routes.insert(position, route)
+        settings_on(position, "saltgate-path-prefix", "/public")(c)
+
+    return edit
+
+
+def rewriting(route):
+    return lambda c: c.routes[route].update(
+        match=c.routes[route]["match"] | {"prefix": "/llm/"}, route=c.routes[route]["route"] | {"prefix_rewrite": "/"}
+    )
+
+
+def removed_header_route(c):
+    public_route(LARGE)(c)
+    c.routes[LARGE]["match"]["headers"] = [{"name": "x-cache-public", "present_match": True}]
+
+
+def round_robin(**fields):
+    return lambda c: c.cluster("vllm").update(lb_policy="ROUND_ROBIN", **fields)
+
+
+def at(*hosts):
+    return lambda c: c.point("vllm", [Address(host, 8000) for host in hosts])
+
+
+def typed_balancer(extension, message):
+    config = {"@type": f"{TYPE}load_balancing_policies.{extension}.v3.{message}"}
+    return {"policies": [{"typed_extension_config": {"name": extension, "typed_config": config}}]}
+
+
+LLM = ("saltgate-path-prefix", "/llm")
+BY_MARKER = [
+    ("marker-route-unused", lambda c: c.ext_proc.pop("route_cache_action")),
+    ("marker-route-unused", lambda c: c.ext_proc.update(route_cache_action="RETAIN")),
+    ("route-settings-ignored", settings_on(LARGE, "saltgate-scope", "user")),
+    ("route-settings-ignored", lambda c: per_route(c, LARGE, disabled=True)),
+    ("route-settings-ignored", both(before("rbac", "RBAC"), config_on(LARGE, "rbac", NO_RULES))),
+    (
+        "route-settings-ignored",
+        both(
+            settings_on(LARGE, "saltgate-scope", "user"),
+            lambda c: c.routes[LARGE]["match"]["dynamic_metadata"][0].update(invert=True),
+        ),
+    ),
+    ("", settings_on(OTHER, "saltgate-scope", "user")),
+    ("", both(settings_on(OTHER, "saltgate-scope", "user"), settings_on(LARGE, "saltgate-scope", "user"))),
+    ("no-gate", config_on(LARGE, "saltgate.gate", NO_RULES)),
+    ("no-gate route-settings-ignored", config_on(LARGE, "saltgate.gate", OFF)),
+    ("no-gate", config_on(LIST, "saltgate.gate", OFF)),
+    ("failure-mode-allow", lambda c: per_route(c, LIST, overrides={"failure_mode_allow": True})),
+    ("path-rewrite", public_route(OTHER)),  # the large model's route takes /public/ too, and leaves the prefix on
+    ("", public_route(LARGE)),
+    ("path-rewrite", removed_header_route),
+    ("path-rewrite route-settings-ignored", both(rewriting(LARGE), settings_on(LARGE, *LLM))),
+    ("", both(rewriting(LARGE), rewriting(OTHER), settings_on(OTHER, *LLM))),
+    ("path-rewrite", both(rewriting(LARGE), lambda c: c.routes.pop())),
+]
 
 # (the rules that must fire, and no others; the edit; the example to start from)
 CONFIGS = [
@@ -200,6 +278,15 @@ CONFIGS = [
     ("panic-threshold", lambda c: c.cluster("vllm").pop("common_lb_config")),
     ("panic-threshold", lambda c: c.cluster("saltgate").pop("common_lb_config")),
     ("no-replica-retry", lambda c: c.routes[0]["route"].pop("retry_policy")),
+    ("no-affinity", lambda c: c.routes[0]["route"].pop("hash_policy")),
+    ("no-affinity", action(hash_policy=[{"header": {"header_name": "authorization"}}])),
+    ("no-affinity", round_robin()),
+    ("no-affinity", round_robin(type="EDS", load_assignment=None)),
+    ("no-affinity", both(round_robin(type="STATIC"), at("127.0.0.1", "127.0.0.2"))),
+    ("no-affinity", lambda c: c.cluster("vllm").update(load_balancing_policy=typed_balancer("random", "Random"))),
+    ("", both(round_robin(), at("127.0.0.1"))),
+    ("", round_robin(load_balancing_policy=typed_balancer("ring_hash", "RingHash"))),
+    *((*case, "two-models") for case in BY_MARKER),
     ("certificate-read-once", lambda c: c.tls.update(tls_certificates=[{"private_key": {"filename": "tls.key"}}])),
     ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("accept_http_10")),
     ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("ignore_http_11_upgrade")),
@@ -274,6 +361,10 @@ def test_a_config_gets_exactly_its_findings(rules, case):
 def test_a_connector_gets_exactly_its_findings(rules, case):
     expected, kv, *example = case
     assert rules(start(*example), kv=kv) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
+
+
+def test_the_example_with_two_models_has_affinity(rules):
+    assert "no-affinity" not in rules(start("two-models"))
 
 
 def test_each_rule_has_a_case():

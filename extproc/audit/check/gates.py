@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from extproc.audit.check.matching import NAMESPACE
 from extproc.audit.check.rules import Finding, found
 from extproc.audit.check.view import View
-from extproc.audit.check.ways import NAMESPACE, Filter, Way
+from extproc.audit.check.ways import Filter, Way
 
 _LUA_GATE = """
     function envoy_on_request(handle)
@@ -16,7 +17,7 @@ _WRITE_METADATA = ("set_metadata", "header_to_metadata", "json_to_metadata", "lu
 
 
 def on_listener(way: Way) -> Iterator[Finding]:
-    if not any(map(_is_rbac_gate, way.after)):
+    if not any(each.certain and _is_rbac_gate(each) for each in way.after):
         early = [each for each in way.before if _is_rbac_gate(each)]
         yield found("gate-misplaced", early[0].declared.place) if early else found("no-gate", way.route.place)
     options = way.saltgate.effective("metadata_options").metadata_options

@@ -53,7 +53,7 @@ def settings(way: Way) -> Iterator[Finding]:
                 if re.search("%", re.sub(r"%%|%[A-Z_]+(\([^)]*\))?%", "", entry.value)):
                     yield found("bad-setting", entry.place, "A stray '%' makes Envoy 1.36 skip the sidecar.")
     if way.settings().scope < way.settings(layers=1).scope:
-        yield found("route-wider", way.route.place)
+        yield found("route-wider", way.first_route.place)
 
 
 def path(way: Way) -> Iterator[Finding]:

@@ -90,6 +90,15 @@ _ERRORS = {
         "This filter can change the route, and saltgate has already applied the first route's settings.",
         "Move it before ext_proc.",
     ),
+    "marker-route-unused": (
+        "Envoy chooses the route before the marker is set, so requests go to another cluster than this route means.",
+        "Set route_cache_action: CLEAR on saltgate's ext_proc filter.",
+    ),
+    "route-settings-ignored": (
+        "This can't follow the marker. The route that matches before the marker is set decides which filters run, "
+        "and gives the settings of saltgate and of the filters before it.",
+        "Put it on the listener, or on a route that matches without the marker, such as by a path prefix.",
+    ),
     "body-change-after": ("This filter changes the body after saltgate, which the gates can't see.", "Remove it."),
     "connector-ignores-salt": (
         "This connector keys blocks by tokens alone, so tenants hit each other's prompts whatever the salt.",
@@ -153,6 +162,10 @@ _WARNINGS = {
     "panic-threshold": (
         "Once half of this cluster's hosts are dead, Envoy sends requests to the dead ones too.",
         "Set common_lb_config.healthy_panic_threshold: {value: 1}.",
+    ),
+    "no-affinity": (
+        "With several replicas, the turns of one conversation go to different ones, and miss the cache.",
+        "Copy the route's hash_policy and the cluster's lb_policy and common_lb_config from envoy/envoy.yaml.",
     ),
     "no-replica-retry": (
         "A request fails when one replica takes no connection, though another could serve it.",

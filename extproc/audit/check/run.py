@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from extproc.audit.check import connector, defaults, gates, processing, sources
+from extproc.audit.check import connector, defaults, fleet, gates, processing, sources
 from extproc.audit.check.config import Config
 from extproc.audit.check.rules import Finding, Level, found
 from extproc.audit.check.view import View
@@ -14,6 +14,7 @@ _ON_EACH_WAY = (
     processing.settings,
     processing.path,
     processing.neighbours,
+    fleet.marker_routes,
     gates.on_listener,
     sources.identity,
     defaults.on_way,
@@ -45,6 +46,7 @@ def _findings(config: Config, named: Sequence[str], connectors: Sequence[connect
     yield from (found("sidecar-exposed", way.route.place) for way in ways if way.cluster in sidecars)
     yield from (found("unknown-path", way.route.place, "The cluster varies.") for way in guarded if way.cluster is None)
     yield from (finding for way in guarded for rule in _ON_EACH_WAY for finding in rule(way))
+    yield from (finding for way in guarded for finding in fleet.affinity(way, config.clusters))
     yield from sources.namespaces(guarded)
     for cluster in config.clusters:
         yield from _cluster(cluster, engines, sidecars)

@@ -75,6 +75,11 @@ class View:
         parts = self.kind.split(".")
         return parts[-3] if self._type and self.kind.startswith("envoy.extensions.") else self.kind
 
+    @property
+    def given(self) -> dict[str, object]:
+        """The fields as they were written."""
+        return self._data
+
     def has(self, name: str) -> bool:
         return self._data.get(name) is not None
 

@@ -1,16 +1,16 @@
 """Each way from a listener to a cluster, with the filters and the overrides that apply on it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from extproc.audit.check.config import Config
+from extproc.audit.check.matching import NAMESPACE, first_matches, needs_marker
 from extproc.audit.check.view import View
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.settings import Settings
 
 MANAGER = "http_connection_manager"
-NAMESPACE = "saltgate"
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class Filter:
     declared: View
     overrides: list[View]
     """Its per-route configs, the most specific last."""
+    certain: bool = True
+    """False where only one of a request's two routes turns it on."""
 
     @property
     def config(self) -> View:
@@ -41,6 +43,20 @@ class Filter:
         return any(name.startswith(NAMESPACE) for name in names)
 
 
+def running(declared: View, layers: tuple[View, ...]) -> Filter | None:
+    off, overrides = declared.disabled, []
+    for layer in layers:
+        if (config := layer.typed_per_filter_config.get(declared.name)) is None:
+            continue
+        off = False
+        if config.kind.endswith(".FilterConfig"):
+            off, config = config.disabled, config.config
+        if config.kind and config.extension == declared.typed_config.extension:
+            off = off or (config.has("disabled") and config.disabled)
+            overrides.append(config)
+    return None if off else Filter(declared, overrides)
+
+
 @dataclass(frozen=True)
 class Way:
     listener: View
@@ -50,28 +66,28 @@ class Way:
     """The route table, the virtual host, the route, and perhaps one of its weighted clusters."""
     cluster: str | None
     """None where a header or a plugin chooses it."""
+    first: tuple[View, ...]
+    """The layers that matched before saltgate ran. They differ from `layers` only under route_cache_action: CLEAR."""
 
     @property
     def route(self) -> View:
         return self.layers[2]
 
+    @property
+    def first_route(self) -> View:
+        return (self.first or self.layers)[2]
+
     @cached_property
     def filters(self) -> list[Filter]:
-        """Those that run on this route."""
-        return [each for declared in self.manager.http_filters if (each := self._running(declared))]
-
-    def _running(self, declared: View) -> Filter | None:
-        off, overrides = declared.disabled, []
-        for layer in self.layers:
-            if (config := layer.typed_per_filter_config.get(declared.name)) is None:
-                continue
-            off = False
-            if config.kind.endswith(".FilterConfig"):
-                off, config = config.disabled, config.config
-            if config.kind and config.extension == declared.typed_config.extension:
-                off = off or (config.has("disabled") and config.disabled)
-                overrides.append(config)
-        return None if off else Filter(declared, overrides)
+        """Those that run. Up to saltgate they have the first route's configs, and after it the final route's."""
+        filters: list[Filter] = []
+        for declared in self.manager.http_filters:
+            early, late = running(declared, self.first), running(declared, self.layers)
+            if not any(each.is_saltgate for each in filters):
+                filters += [early] if early else []
+            elif either := late or early:
+                filters.append(replace(either, certain=bool(early and late)))
+        return filters
 
     @cached_property
     def position(self) -> int | None:
@@ -90,6 +106,10 @@ class Way:
     @property
     def after(self) -> list[Filter]:
         return self.filters[(self.position or 0) + 1 :]
+
+    @property
+    def matches_twice(self) -> bool:
+        return self.position is not None and self.saltgate.config.route_cache_action == "CLEAR"
 
     @property
     def service(self) -> View:
@@ -119,9 +139,27 @@ def find_ways(config: Config) -> Iterator[Way]:
             continue
         for table in config.tables_of(manager):
             for host in table.virtual_hosts:
-                for route in host.routes:
+                routes = host.routes
+                for route in routes:
                     for extra, cluster in _destinations(table, host, route.route):
-                        yield Way(listener, chain, manager, (table, host, route, *extra), cluster)
+                        layers = (table, host, route, *extra)
+                        direct = Way(listener, chain, manager, layers, cluster, layers)
+                        rerouted = list(_rerouted(direct, routes))
+                        if not (rerouted and needs_marker(route)):
+                            yield direct
+                        yield from rerouted
+
+
+def _rerouted(direct: Way, routes: list[View]) -> Iterator[Way]:
+    """The ways that start on another route, and come to this one when saltgate's filter has Envoy match again."""
+    if not any(each.typed_config.has("route_cache_action") for each in direct.manager.http_filters):
+        return
+    for route in first_matches(routes, direct.route):
+        extras = [(each,) for each in route.route.weighted_clusters.clusters] if route else []
+        for extra in extras or [()]:
+            way = replace(direct, first=(*direct.layers[:2], route, *extra) if route else ())
+            if way.matches_twice:
+                yield way
 
 
 def _destinations(table: View, host: View, action: View) -> Iterator[tuple[tuple[View, ...], str | None]]:

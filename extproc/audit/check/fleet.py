@@ -1,0 +1,57 @@
+"""Affinity, and routes that choose a cluster by the marker."""
+
+import ipaddress
+from collections.abc import Iterator, Sequence
+
+from extproc.audit.check.defaults import addresses
+from extproc.audit.check.matching import reads_marker
+from extproc.audit.check.rules import Finding, found
+from extproc.audit.check.view import View
+from extproc.audit.check.ways import Filter, Way, running
+from extproc.isolation.affinity import HEADER
+
+
+def affinity(way: Way, clusters: Sequence[View]) -> Iterator[Finding]:
+    for cluster in clusters:
+        if cluster.name != way.cluster or not _is_fleet(cluster):
+            continue
+        typed = [each.typed_extension_config.typed_config for each in cluster.load_balancing_policy.policies][:1]
+        if (typed[0].extension if typed else cluster.lb_policy.lower()) not in ("maglev", "ring_hash"):
+            yield found("no-affinity", cluster.place, "Its balancer does not hash.")
+        policies = way.route.route.hash_policy
+        if not (policies and policies[0].header.header_name.lower() == HEADER) and not (
+            typed and typed[0].mentions(HEADER)
+        ):
+            yield found("no-affinity", way.route.route.place, f"It does not hash on {HEADER}.")
+
+
+def _is_fleet(cluster: View) -> bool:
+    hosts = [address.socket_address.address for address in addresses(cluster)]
+    kind = cluster.type if cluster.has("type") else ""
+    by_dns = kind in ("STRICT_DNS", "LOGICAL_DNS") or "dns" in cluster.cluster_type.name
+    return len(hosts) > 1 or kind == "EDS" or (by_dns and not all(map(_is_one_host, hosts)))
+
+
+def _is_one_host(host: str) -> bool:
+    try:
+        return bool(ipaddress.ip_address(host))
+    except ValueError:
+        return host == "localhost"
+
+
+def marker_routes(way: Way) -> Iterator[Finding]:
+    if reads_marker(way.route) and not way.matches_twice:
+        yield found("marker-route-unused", way.route.place)
+    early = True
+    for declared in way.manager.http_filters:
+        first, final = running(declared, way.first), running(declared, way.layers)
+        if bool(first) != bool(final) or (early and _configs(first) != _configs(final)):
+            for own in (way.first[2:], way.layers[2:]):
+                configs = [config for layer in own if (config := layer.typed_per_filter_config.get(declared.name))]
+                if configs and reads_marker(own[0]):
+                    yield found("route-settings-ignored", configs[-1].place)
+        early = early and not (first and first.is_saltgate)
+
+
+def _configs(each: Filter | None) -> list[object]:
+    return [override.given for override in each.overrides] if each else []
