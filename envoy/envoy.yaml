@@ -110,9 +110,9 @@ static_resources:
                       response_headers_to_add:
                         - header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}
                           append_action: OVERWRITE_IF_EXISTS_OR_ADD
-                        - header:  # for audit tenants. Only Envoy's own replies have code_details by now.
+                        - header:  # for audit tenants, where a replica answered; an empty value is left out
                             key: x-cache-replica
-                            value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && !has(response.code_details) ? upstream.address : '')%"
+                            value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && response.code_details == 'via_upstream' ? upstream.address : '')%"
 
                 http_filters:
                   # /healthz needs no key. It is 200 while a sidecar and a vLLM pass their active checks.
@@ -418,6 +418,7 @@ static_resources:
       circuit_breakers: *breakers
       common_lb_config:
         healthy_panic_threshold: {value: 1}
+        update_merge_window: 0s  # by default, a change in a replica's health can wait for a second
         consistent_hashing_lb_config: {hash_balance_factor: 200}  # a replica with twice the mean load passes requests on
       health_checks:
         - http_health_check: {path: /health}

@@ -60,7 +60,7 @@ static_resources:
               response_headers_to_remove: [x-cache-replica, location]
               response_headers_to_add:
               - {header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}
-              - header: {key: x-cache-replica, value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && !has(response.code_details) ? upstream.address : '')%"}
+              - header: {key: x-cache-replica, value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && response.code_details == 'via_upstream' ? upstream.address : '')%"}
           stat_prefix: https
           use_remote_address: true
           http2_protocol_options: {initial_stream_window_size: 41943040, initial_connection_window_size: 41943040}
@@ -90,7 +90,7 @@ static_resources:
     type: STRICT_DNS
     ignore_health_on_host_removal: true
     lb_policy: MAGLEV
-    common_lb_config: &balance {healthy_panic_threshold: {value: 1}, consistent_hashing_lb_config: {hash_balance_factor: 200}}
+    common_lb_config: &balance {healthy_panic_threshold: {value: 1}, update_merge_window: 0s, consistent_hashing_lb_config: {hash_balance_factor: 200}}
     load_assignment: {cluster_name: vllm, endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]}
     circuit_breakers: *breakers
     typed_extension_protocol_options: &gated

@@ -123,6 +123,16 @@ class Gateway(ExitStack):
         except httpx.TransportError:
             return False
 
+    def await_replicas(self, upstreams: Sequence[Upstream], seconds: float = 5) -> None:
+        """Envoy is ready as soon as one name resolves. Conversations move until the others have joined."""
+        lines = [f"::hostname::{upstream.authority}\n" for upstream in upstreams]
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            hosts = self.admin.get("/clusters").text
+            if all(line in hosts for line in lines) and "/failed_active_hc" not in hosts:
+                return
+            time.sleep(0.05)
+
     def drain(self, seconds: float) -> None:
         """Takes no new connections, and waits for the requests in progress, streams included."""
         self.admin.post("/drain_listeners?graceful")

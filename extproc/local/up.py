@@ -95,6 +95,7 @@ def _start(gateway: Gateway, options: Options) -> None:
     config.set_settings(options.settings)
     host = socket.getaddrinfo(options.address.host, None, options.address.family)[0][4][0]  # Envoy binds no names
     gateway.start_envoy(config, Address(str(host), options.address.port), options.pair)
+    gateway.await_replicas(upstreams)
 
     urls = ", ".join(str(upstream.url) for upstream in options.upstreams)
     engine = urls or "the stand-in engine (no model: its replies are canned)"

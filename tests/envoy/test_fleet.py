@@ -8,6 +8,7 @@ import pytest
 
 from extproc.local import certs
 from extproc.local.listener import EnvoyConfig
+from extproc.local.upstream import Upstream
 from tests.common import ROOT, eventually, salt_of
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
@@ -18,7 +19,9 @@ AUDITORS = ("globex", "nurse")
 
 def start(site, engines, config=None):
     site.engines = engines
-    return site.open(config, [f"http://{engine.address}" for engine in engines])
+    urls = [f"http://{engine.address}" for engine in engines]
+    site.open(config, urls).await_replicas([Upstream.parse(url) for url in urls], seconds=60)
+    return site
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +129,7 @@ def test_conversations_spread_and_only_a_replicas_own_move_when_it_goes_or_comes
 def test_the_first_releases_listener_serves_a_fleet_in_turn(another):
     config = EnvoyConfig((ROOT / "tests/cases/release-1/envoy.yaml").read_text())
     site = start(another, [another.start_recorder() for _ in range(2)], config)
+    eventually(lambda: set(places(site, 2)) == {0, 1})
     assert [site.post().status_code for _ in range(4)] == [200] * 4
     assert [[seen.salt for seen in engine.take()] for engine in site.engines] == [
         [salt_of("v1|prod|tenant|acme")] * 2
@@ -159,6 +163,7 @@ def test_each_replica_gets_its_own_names_also_on_a_retry_and_no_error_names_one(
         with ExitStack() as brief:
             dying = replica(brief, "localhost", "localhost")
             site = another.open(config, [each.url for each in (*engines, impostor, dying)], tmp_path / "ca.pem")
+            eventually(lambda: site.stats("vllm.membership_healthy")["cluster.vllm.membership_healthy"] == 4)
         assert [site.post(body={"prompt": str(number)}).status_code for number in range(60)] == [200] * 60
         assert eventually(lambda: site.stats("cluster.vllm.upstream_rq_retry$")["cluster.vllm.upstream_rq_retry"])
     for engine in engines:

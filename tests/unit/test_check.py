@@ -141,6 +141,10 @@ def removed_header_route(c):
     c.routes[LARGE]["match"]["headers"] = [{"name": "x-cache-public", "present_match": True}]
 
 
+def no_other_model(c):
+    c.routes[OTHER] = {"match": {"prefix": "/"}, "direct_response": {"status": 404}}
+
+
 def round_robin(**fields):
     return lambda c: c.cluster("vllm").update(lb_policy="ROUND_ROBIN", **fields)
 
@@ -172,8 +176,9 @@ BY_MARKER = [
     ("", both(settings_on(OTHER, "saltgate-scope", "user"), settings_on(LARGE, "saltgate-scope", "user"))),
     ("no-gate", config_on(LARGE, "saltgate.gate", NO_RULES)),
     ("no-gate route-settings-ignored", config_on(LARGE, "saltgate.gate", OFF)),
-    ("no-gate", config_on(LIST, "saltgate.gate", OFF)),
-    ("failure-mode-allow", lambda c: per_route(c, LIST, overrides={"failure_mode_allow": True})),
+    ("no-gate", both(no_other_model, config_on(OTHER, "saltgate.gate", OFF))),
+    ("failure-mode-allow", both(no_other_model, lambda c: per_route(c, OTHER, overrides={"failure_mode_allow": True}))),
+    ("", config_on(LIST, "saltgate.gate", OFF)),  # no request goes on from there to vLLM
     ("path-rewrite", public_route(OTHER)),  # the large model's route takes /public/ too, and leaves the prefix on
     ("", public_route(LARGE)),
     ("path-rewrite", removed_header_route),
