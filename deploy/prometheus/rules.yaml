@@ -1,0 +1,47 @@
+# List this file under rule_files in prometheus.yml. saltgate_* comes from the sidecar's --admin address, and
+# envoy_saltgate_* from the listener that `saltgate up --usage` and envoy/examples/usage.yaml add.
+groups:
+  - name: saltgate-alerts
+    rules:
+      - alert: SaltgateSecretsDiffer
+        expr: count(count by (fingerprint) (saltgate_secret_info)) > 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Replicas have different secrets, so tenants lose cache hits. Give them all the same one."}
+      - alert: SaltgateTenantsStale
+        expr: saltgate_tenants_stale == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
+      - alert: SaltgateFaults
+        # A reason's series starts at its first refusal, which increase() can't see. The second half finds that one.
+        expr: >-
+          increase(saltgate_refusals_total{reason=~"fault|wrong_mode|bad_setting"}[10m]) > 0
+          or (saltgate_refusals_total{reason=~"fault|wrong_mode|bad_setting"} > 0 unless saltgate_refusals_total offset 10m)
+        labels: {severity: critical}
+        annotations: {summary: "Requests are refused for a fault in saltgate or its listener. Read the sidecar's log, and run saltgate check."}
+      - alert: SaltgateWorkersReplaced
+        expr: increase(saltgate_workers_replaced_total[15m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "A worker died or hung, and was replaced. Read the sidecar's log, and check its memory limit."}
+      - alert: SaltgateLogLinesDropped
+        expr: increase(saltgate_log_lines_dropped_total[10m]) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The sidecar's log has gaps. Check whatever reads its standard error."}
+
+  - name: saltgate-usage
+    rules:
+      - record: tenant_model:saltgate_prompt_tokens:rate5m
+        expr: sum by (tenant, model) (rate(envoy_saltgate_prompt_tokens_total[5m]))
+      - record: tenant_model:saltgate_cached_tokens:rate5m
+        expr: sum by (tenant, model) (rate(envoy_saltgate_cached_tokens_total[5m]))
+      - record: tenant_model:saltgate_completion_tokens:rate5m
+        expr: sum by (tenant, model) (rate(envoy_saltgate_completion_tokens_total[5m]))
+      - record: tenant:saltgate_cache_hits:ratio_rate5m  # an idle tenant has no value
+        expr: >-
+          sum by (tenant) (tenant_model:saltgate_cached_tokens:rate5m)
+          / (sum by (tenant) (tenant_model:saltgate_prompt_tokens:rate5m) > 0)
+      - record: tenant:saltgate_replies_without_usage:ratio_rate5m
+        expr: >-
+          sum by (tenant) (rate(envoy_saltgate_replies_without_usage_total[5m]))
+          / (sum by (tenant) (rate(envoy_saltgate_replies_total[5m])) > 0)

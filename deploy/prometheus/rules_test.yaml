@@ -1,0 +1,103 @@
+# Run by `make test-rules`. A sample is one minute after the one before.
+rule_files: [rules.yaml]
+tests:
+  - name: secrets that differ for longer than a rollout
+    input_series:
+      - {series: 'saltgate_secret_info{instance="a", fingerprint="1"}', values: 1x20}
+      - {series: 'saltgate_secret_info{instance="b", fingerprint="1"}', values: 1x20}
+      - {series: 'saltgate_secret_info{instance="c", fingerprint="2"}', values: _x10 1x10}
+    alert_rule_test:
+      - {alertname: SaltgateSecretsDiffer, eval_time: 9m, exp_alerts: []}
+      - {alertname: SaltgateSecretsDiffer, eval_time: 12m, exp_alerts: []}
+      - alertname: SaltgateSecretsDiffer
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "Replicas have different secrets, so tenants lose cache hits. Give them all the same one."}
+
+  - name: a tenants file that stays stale
+    input_series:
+      - {series: 'saltgate_tenants_stale', values: 0 1 0 1 1 1 0}
+    alert_rule_test:
+      - {alertname: SaltgateTenantsStale, eval_time: 1m, exp_alerts: []}
+      - {alertname: SaltgateTenantsStale, eval_time: 4m, exp_alerts: []}
+      - {alertname: SaltgateTenantsStale, eval_time: 6m, exp_alerts: []}
+      - alertname: SaltgateTenantsStale
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
+
+  - name: a first and a later fault, but no client's mistake
+    input_series:
+      - {series: 'saltgate_refusals_total{reason="fault"}', values: _x5 1x20 2x20}
+      - {series: 'saltgate_refusals_total{reason="model_not_found"}', values: 0+5x45}
+    alert_rule_test:
+      - {alertname: SaltgateFaults, eval_time: 4m, exp_alerts: []}
+      - {alertname: SaltgateFaults, eval_time: 20m, exp_alerts: []}
+      - {alertname: SaltgateFaults, eval_time: 40m, exp_alerts: []}
+      - alertname: SaltgateFaults
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: fault}
+            exp_annotations: {summary: "Requests are refused for a fault in saltgate or its listener. Read the sidecar's log, and run saltgate check."}
+      - alertname: SaltgateFaults
+        eval_time: 27m
+        exp_alerts:
+          - exp_labels: {severity: critical, reason: fault}
+            exp_annotations: {summary: "Requests are refused for a fault in saltgate or its listener. Read the sidecar's log, and run saltgate check."}
+
+  - name: a replaced worker
+    input_series:
+      - {series: 'saltgate_workers_replaced_total', values: 0x4 1x25}
+    alert_rule_test:
+      - {alertname: SaltgateWorkersReplaced, eval_time: 4m, exp_alerts: []}
+      - {alertname: SaltgateWorkersReplaced, eval_time: 25m, exp_alerts: []}
+      - alertname: SaltgateWorkersReplaced
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "A worker died or hung, and was replaced. Read the sidecar's log, and check its memory limit."}
+
+  - name: dropped log lines
+    input_series:
+      - {series: 'saltgate_log_lines_dropped_total', values: 0x4 30x25}
+    alert_rule_test:
+      - {alertname: SaltgateLogLinesDropped, eval_time: 4m, exp_alerts: []}
+      - {alertname: SaltgateLogLinesDropped, eval_time: 20m, exp_alerts: []}
+      - alertname: SaltgateLogLinesDropped
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: "The sidecar's log has gaps. Check whatever reads its standard error."}
+
+  - name: usage over two gateways and two models, and an idle tenant
+    input_series:
+      - {series: 'envoy_saltgate_prompt_tokens_total{tenant="acme", model="m", instance="a"}', values: 0+600x10}
+      - {series: 'envoy_saltgate_prompt_tokens_total{tenant="acme", model="m", instance="b"}', values: 0+600x10}
+      - {series: 'envoy_saltgate_prompt_tokens_total{tenant="acme", model="n", instance="a"}', values: 0+1200x10}
+      - {series: 'envoy_saltgate_prompt_tokens_total{tenant="idle", model="m", instance="a"}', values: 7x10}
+      - {series: 'envoy_saltgate_cached_tokens_total{tenant="acme", model="m", instance="a"}', values: 0+600x10}
+      - {series: 'envoy_saltgate_cached_tokens_total{tenant="idle", model="m", instance="a"}', values: 0x10}
+      - {series: 'envoy_saltgate_completion_tokens_total{tenant="acme", model="m", instance="a"}', values: 0+120x10}
+      - {series: 'envoy_saltgate_replies_total{tenant="acme", model="m", instance="a"}', values: 0+120x10}
+      - {series: 'envoy_saltgate_replies_without_usage_total{tenant="acme", model="m", instance="a"}', values: 0+60x10}
+    promql_expr_test:
+      - expr: tenant_model:saltgate_prompt_tokens:rate5m
+        eval_time: 10m
+        exp_samples:
+          - {labels: 'tenant_model:saltgate_prompt_tokens:rate5m{tenant="acme", model="m"}', value: 20}
+          - {labels: 'tenant_model:saltgate_prompt_tokens:rate5m{tenant="acme", model="n"}', value: 20}
+          - {labels: 'tenant_model:saltgate_prompt_tokens:rate5m{tenant="idle", model="m"}', value: 0}
+      - expr: tenant_model:saltgate_completion_tokens:rate5m
+        eval_time: 10m
+        exp_samples:
+          - {labels: 'tenant_model:saltgate_completion_tokens:rate5m{tenant="acme", model="m"}', value: 2}
+      - expr: tenant:saltgate_cache_hits:ratio_rate5m
+        eval_time: 10m
+        exp_samples:
+          - {labels: 'tenant:saltgate_cache_hits:ratio_rate5m{tenant="acme"}', value: 0.25}
+      - expr: tenant:saltgate_replies_without_usage:ratio_rate5m
+        eval_time: 10m
+        exp_samples:
+          - {labels: 'tenant:saltgate_replies_without_usage:ratio_rate5m{tenant="acme"}', value: 0.5}

@@ -1,0 +1,61 @@
+"""Has Envoy count tokens by tenant and model. `python -m extproc.local.usage` prints envoy/examples/usage.yaml."""
+
+import json
+import re
+import subprocess
+from importlib import resources
+
+import yaml
+
+from extproc.address import Address
+from extproc.local.gateway import find_envoy
+from extproc.local.listener import EnvoyConfig, _address
+from extproc.problem import Problem
+
+_EXAMPLE_ADDRESS = Address("127.0.0.1", 9902)
+_EXAMPLE_NOTE = f"""\
+# envoy/envoy.yaml, with tokens counted by tenant and model. It needs Envoy 1.40. See "Usage" in docs/fleet.md.
+# Prometheus scrapes http://{_EXAMPLE_ADDRESS}/stats/prometheus, which shows every tenant's name and use.
+#
+# It adds the filter saltgate.usage, the logger envoy.access_loggers.stats, the listener metrics and the cluster
+# envoy_admin. `make usage-example` writes this file. The comments are in envoy/envoy.yaml and
+# extproc/local/usage.yaml.
+"""
+
+
+def require_stats_logger() -> None:
+    banner = subprocess.run([find_envoy(), "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"/(\d+)\.(\d+)\.", banner)
+    if version and (int(version[1]), int(version[2])) < (1, 40):
+        raise Problem(f"--usage needs Envoy 1.40 or later, and {find_envoy()} is {version[1]}.{version[2]}.")
+
+
+def count_usage(config: EnvoyConfig, address: Address, admin: Address | None = None) -> None:
+    """Prometheus scrapes `address`. `admin` is where Envoy's admin will listen, if not where the config has it now."""
+    blocks = yaml.safe_load(resources.files(__package__).joinpath("usage.yaml").read_text())
+    filters = config.manager["http_filters"]
+    # Before ext_proc, since `check` trusts no script after it. Replies pass every filter all the same.
+    filters.insert([each["name"] for each in filters].index("envoy.filters.http.ext_proc"), blocks["filter"])
+    config.manager.setdefault("access_log", []).append(blocks["logger"])
+    static = config.bootstrap["static_resources"]
+    static["listeners"].append(blocks["listener"] | {"address": _address(address)})
+    endpoint = {"address": _address(admin) if admin else config.bootstrap["admin"]["address"]}
+    blocks["cluster"]["load_assignment"]["endpoints"] = [{"lb_endpoints": [{"endpoint": endpoint}]}]
+    static["clusters"].append(blocks["cluster"])
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
+        """Scripts keep their lines."""
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
+def example() -> str:
+    config = EnvoyConfig()
+    count_usage(config, _EXAMPLE_ADDRESS)
+    unshared = json.loads(json.dumps(config.bootstrap))
+    return _EXAMPLE_NOTE + yaml.dump(unshared, Dumper=_Dumper, sort_keys=False, width=200)
+
+
+if __name__ == "__main__":
+    print(example(), end="")

@@ -1,0 +1,272 @@
+"""Token counts, through a real Envoy. On an Envoy that can't count, each test asserts the refusal instead."""
+
+import asyncio
+import json
+import re
+import subprocess
+import threading
+import time
+from collections import Counter
+from functools import wraps
+
+import httpx
+import pytest
+import yaml
+from aiohttp import web
+from prometheus_client.parser import text_string_to_metric_families
+
+from extproc.address import Address
+from extproc.isolation.endpoints import ENDPOINTS
+from extproc.local import usage
+from extproc.local.child import free_port
+from extproc.local.gateway import find_envoy, fit_to_envoy
+from extproc.local.listener import EnvoyConfig
+from extproc.local.standin.apis import APIS
+from extproc.local.standin.engine import Engine
+from extproc.local.standin.server import make_app
+from extproc.problem import Problem
+from tests.common import ROOT
+from tests.people import TENANTS, bearer
+from tests.servers import serving
+from tests.site import Site
+
+EXAMPLE = ROOT / "envoy/examples/usage.yaml"
+OLDEST = "/1.36." in subprocess.run([find_envoy(), "--version"], capture_output=True, text=True).stdout
+ODD = 'a.b "c" \\n{d="e"},%REQ(x)% é'
+USAGE = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
+COUNTED = {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 64, "replies": 1}
+
+
+class Tallying(Engine):
+    """The stand-in, with its own record of what it did."""
+
+    def __init__(self):
+        super().__init__(prefill_seconds=0, word_seconds=0)
+        self.tally = Counter()
+
+    async def prefill(self, job):
+        cached = await super().prefill(job)
+        self.tally.update(prompt_tokens=len(job.tokens), cached_tokens=cached, replies=1)
+        return cached
+
+    async def generate(self, job):
+        async for word in super().generate(job):
+            self.tally.update(completion_tokens=1)
+            yield word
+
+
+class Counting(Site):
+    """The example, before the stand-in. Under x-script the engine sends `pieces` instead, and waits at an Event."""
+
+    def begin(self):
+        @web.middleware
+        async def scripted(request, handler):
+            if "x-script" not in request.headers:
+                return await handler(request)
+            response = web.StreamResponse(status=int(request.headers["x-script"]))
+            await response.prepare(request)
+            for piece in self.pieces:
+                if isinstance(piece, threading.Event):
+                    await asyncio.to_thread(piece.wait, 60)
+                else:
+                    await response.write(piece)
+                    await asyncio.sleep(0.002)
+            return response
+
+        self.tallying = Tallying()
+        app = make_app(self.tallying)
+        app.middlewares.append(scripted)
+        self.sidecar_metrics, self.metrics = (Address("127.0.0.1", free_port()) for _ in range(2))
+        self.state.tenants.write_text(TENANTS.replace("globex:", json.dumps(ODD) + ":"))
+        self.start_sidecar("--admin", self.sidecar_metrics)
+        config = EnvoyConfig()
+        fit_to_envoy(config)
+        config.set_settings({"open": "tokenize"})
+        usage.count_usage(config, self.metrics, Address(str(self.sockets / "admin.sock")))
+        self.scraper = self.enter_context(httpx.Client(base_url=f"http://{self.metrics}", trust_env=False))
+        return self.open(config, f"http://127.0.0.1:{self.enter_context(serving(app))}")
+
+    def scripted(self, *pieces, path="/v1/completions", status=200, **options):
+        self.pieces = pieces
+        response = self.post(path, headers={"x-script": str(status)}, **options)
+        assert (response.status_code, response.content == b"".join(pieces)) == (status, True)
+
+    def counts(self):
+        """By tenant, model and name."""
+        deadline = time.monotonic() + 30
+        while any(self.stats(r"^http\.https\.downstream_rq_active$").values()):
+            assert time.monotonic() < deadline
+        return Counter({
+            (sample.labels["tenant"], sample.labels["model"], name[1]): sample.value
+            for sample in samples(self.scraper.get("/stats/prometheus").text)
+            if (name := re.fullmatch("envoy_saltgate_(.*)_total", sample.name))
+        })  # fmt: skip
+
+
+def samples(text):
+    return [sample for family in text_string_to_metric_families(text) for sample in family.samples]
+
+
+def under(tenant, model, counts):
+    return Counter({(tenant, model, name): count for name, count in counts.items()})
+
+
+def whole(**fields):
+    return json.dumps({"model": "m", **fields}, ensure_ascii=False, separators=(",", ":")).encode()
+
+
+def event(**fields):
+    return b"data: " + json.dumps(fields).encode() + b"\n\n"
+
+
+@pytest.fixture(scope="module")
+def counting(tmp_path_factory):
+    with Counting(tmp_path_factory.mktemp("usage")) as site:
+        yield None if OLDEST else site.begin()
+
+
+def or_refused(test):
+    @wraps(test)
+    def run(**fixtures):
+        if OLDEST:
+            with pytest.raises(Problem, match=r"^--usage needs Envoy 1\.40 or later, and \S+ is 1\.36\.$"):
+                usage.require_stats_logger()
+        else:
+            usage.require_stats_logger()
+            test(**fixtures)
+
+    return run
+
+
+def test_the_example_is_current():
+    assert EXAMPLE.read_text() == usage.example(), "Run `make usage-example`."
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", APIS)
+@or_refused
+def test_each_tenants_sums_are_the_engines_own(counting, path, stream):
+    before, expected = counting.counts(), Counter()
+    for who, turns in (("acme", 3), ("clinic", 2)):
+        counting.tallying.tally.clear()
+        for turn in range(1, turns + 1):
+            body = {APIS[path].prompt_fields[-1]: "some words " * 100 * turn, "max_tokens": 3 + turn, "stream": stream}
+            if path.endswith(("/messages", "/chat/completions")):
+                body["messages"] = [{"role": "user", "content": body["messages"]}]
+            body["stream_options"] = {"include_usage": True}
+            assert counting.post(path, body, who="nurse" if who == "clinic" else who).status_code == 200
+        assert counting.tallying.tally["cached_tokens"] > 0
+        expected += under(who, "stand-in", counting.tallying.tally)
+    assert counting.counts() - before == expected
+
+
+@pytest.mark.parametrize("path", [endpoint.path for endpoint in ENDPOINTS if endpoint.scoped])
+@or_refused
+def test_every_endpoint_that_runs_the_model_is_counted(counting, path):
+    before = counting.counts()
+    counting.scripted(whole(usage=USAGE), path=path + "?beta=true")
+    assert counting.counts() - before == under("acme", "m", COUNTED)
+
+
+@or_refused
+def test_a_stream_without_usage_is_counted_as_such(counting):
+    before = counting.counts()
+    counting.post(body={"prompt": "x", "stream": True})
+    assert counting.counts() - before == under("acme", "stand-in", {"replies": 1, "replies_without_usage": 1})
+
+
+DECOY = {"model": "made-up", "usage": {"prompt_tokens": 1, "input_tokens": 1}}
+CACHE = {"cache_read_input_tokens": 64, "cache_creation_input_tokens": 32}
+SHAPES = {
+    "running totals": b"".join(
+        [
+            *(event(model="m", usage={"prompt_tokens": 100, "completion_tokens": count}) for count in range(3)),
+            event(model="m", choices=[], usage=USAGE),
+            event(model="m", usage=None),
+            b"data: [DONE]\n\n",
+        ]
+    ),
+    "messages, whose last event splits the prompt in three": b"".join(
+        [
+            event(message={"model": "m", "usage": {"input_tokens": 100, "output_tokens": 0}}),
+            event(usage={"input_tokens": 4, "output_tokens": 7, **CACHE}),
+        ]
+    ),
+    "echoed fields": whole(tools=[DECOY], usage=USAGE, metadata=DECOY, user='\\"},' + json.dumps(DECOY) + "\\"),
+}
+
+
+@pytest.mark.parametrize("size", [1, 7, 10_000])
+@pytest.mark.parametrize("shape", SHAPES)
+@or_refused
+def test_only_the_engines_last_counts_are_taken_wherever_chunks_end(counting, shape, size):
+    before, reply = counting.counts(), SHAPES[shape]
+    counting.scripted(*(reply[start : start + size] for start in range(0, len(reply), size)))
+    assert counting.counts() - before == under("acme", "m", COUNTED)
+
+
+@or_refused
+def test_a_reply_larger_than_any_buffer_arrives_whole_and_is_counted(counting):
+    before = counting.counts()
+    reply = whole(data=[{"embedding": [0.123456789] * 4096}] * 1000, usage={"prompt_tokens": 3_000_000_000})
+    assert len(reply) > 45 * 2**20
+    counting.scripted(reply, path="/v1/embeddings", body={"input": "x"})
+    assert counting.counts() - before == under("acme", "m", {"prompt_tokens": 3_000_000_000, "replies": 1})
+
+
+@or_refused
+def test_a_stream_is_not_held_back_and_counts_as_far_as_the_client_stayed(counting):
+    before, first, rest = counting.counts(), event(model="m", usage=USAGE), threading.Event()
+    counting.pieces = [first, rest]
+    headers = bearer("acme") | {"x-script": "200"}
+    with counting.client.stream("POST", "/v1/completions", json={"prompt": "x"}, headers=headers, timeout=20) as reply:
+        assert next(reply.iter_raw()) == first
+    assert counting.counts() - before == under("acme", "m", COUNTED)
+    rest.set()
+
+
+@or_refused
+def test_a_client_adds_no_label(counting):
+    counting.post()
+    before = counting.counts()
+    for index in range(5):
+        body = {"prompt": "x", "model": f"made-up-{index}"}
+        assert counting.post(body=body).status_code == 200
+        assert counting.post(body=body, who=None).status_code == 401
+        counting.scripted(whole(**body, usage=USAGE), body=body, status=404)
+        counting.scripted(whole(**body, usage=USAGE), body=body, path="/tokenize")
+    assert set(counting.counts()) == set(before)
+
+
+@or_refused
+def test_odd_names_stay_text(counting):
+    before = counting.counts()
+    counting.scripted(whole(model=ODD, usage=USAGE), who="globex")
+    assert counting.counts() - before == under(ODD, ODD, COUNTED)
+
+
+@or_refused
+def test_the_scrape_address_has_none_of_the_admins_powers(counting):
+    for method, target in [
+        ("POST", "/stats/prometheus"),
+        ("POST", "/reset_counters"),
+        ("GET", "/config_dump"),
+        ("GET", "/stats"),
+        ("GET", "/stats/prometheus/../../config_dump"),
+    ]:
+        response = counting.scraper.request(method, "/", extensions={"target": target.encode()})
+        assert (response.status_code, response.text) == (404, ""), target
+
+
+@or_refused
+def test_every_metric_in_the_rules_is_exported(counting):
+    counting.post()
+    counting.post(who=None)
+    counting.counts()
+    pages = (f"http://{counting.metrics}/stats/prometheus", f"http://{counting.sidecar_metrics}/metrics")
+    text = "".join(httpx.get(page, trust_env=False).text for page in pages)
+    groups = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())["groups"]
+    expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
+    named = set(re.findall(r"(?<![\w:])\w*saltgate_\w+", expressions))
+    assert len(named) == 10
+    assert named - set(re.findall(r"(?m)^\w+", text)) == set()
