@@ -1,7 +1,8 @@
-# Run by `make test-rules`. A sample is one minute after the one before.
+# Run by `make test-rules`.
 rule_files: [rules.yaml]
 tests:
   - name: secrets that differ for longer than a rollout
+    interval: 1m
     input_series:
       - {series: 'saltgate_secret_info{instance="a", fingerprint="1"}', values: 1x20}
       - {series: 'saltgate_secret_info{instance="b", fingerprint="1"}', values: 1x20}
@@ -16,6 +17,7 @@ tests:
             exp_annotations: {summary: "Replicas have different secrets, so tenants lose cache hits. Give them all the same one."}
 
   - name: a tenants file that stays stale
+    interval: 1m
     input_series:
       - {series: 'saltgate_tenants_stale', values: 0 1 0 1 1 1 0}
     alert_rule_test:
@@ -29,6 +31,7 @@ tests:
             exp_annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
 
   - name: a first and a later fault, but no client's mistake
+    interval: 1m
     input_series:
       - {series: 'saltgate_refusals_total{reason="fault"}', values: _x5 1x20 2x20}
       - {series: 'saltgate_refusals_total{reason="model_not_found"}', values: 0+5x45}
@@ -48,6 +51,7 @@ tests:
             exp_annotations: {summary: "Requests are refused for a fault in saltgate or its listener. Read the sidecar's log, and run saltgate check."}
 
   - name: a replaced worker
+    interval: 1m
     input_series:
       - {series: 'saltgate_workers_replaced_total', values: 0x4 1x25}
     alert_rule_test:
@@ -60,6 +64,7 @@ tests:
             exp_annotations: {summary: "A worker died or hung, and was replaced. Read the sidecar's log, and check its memory limit."}
 
   - name: dropped log lines
+    interval: 1m
     input_series:
       - {series: 'saltgate_log_lines_dropped_total', values: 0x4 30x25}
     alert_rule_test:
@@ -72,6 +77,7 @@ tests:
             exp_annotations: {summary: "The sidecar's log has gaps. Check whatever reads its standard error."}
 
   - name: usage over two gateways and two models, and an idle tenant
+    interval: 1m
     input_series:
       - {series: 'envoy_saltgate_prompt_tokens_total{tenant="acme", model="m", instance="a"}', values: 0+600x10}
       - {series: 'envoy_saltgate_prompt_tokens_total{tenant="acme", model="m", instance="b"}', values: 0+600x10}
