@@ -119,11 +119,16 @@ static_resources:
                         '@type': type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate
               response_headers_to_remove:
               - x-envoy-upstream-service-time
+              - x-cache-replica
+              - location
               response_headers_to_add:
               - header:
                   key: x-cache-scope
                   value: '%DYNAMIC_METADATA(saltgate:scope)%'
                 append_action: OVERWRITE_IF_EXISTS_OR_ADD
+              - header:
+                  key: x-cache-replica
+                  value: '%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && response.code_details == ''via_upstream'' ? upstream.address : '''')%'
           http_filters:
           - name: envoy.filters.http.health_check
             typed_config:
@@ -359,6 +364,9 @@ static_resources:
                   details: '%CEL(response.code_details):256%'
                   duration_ms: '%DURATION%'
                   tenant: '%CEL(metadata.filter_metadata[''saltgate''][''tenant'']):256%'
+                  user: '%CEL(metadata.filter_metadata[''saltgate''][''user'']):256%'
+                  model: '%CEL(metadata.filter_metadata[''saltgate''][''model'']):256%'
+                  replica: '%UPSTREAM_HOST%'
                   scope: '%DYNAMIC_METADATA(saltgate:scope)%'
                   key: '%DYNAMIC_METADATA(saltgate:key)%'
           - name: envoy.access_loggers.stats
@@ -666,6 +674,8 @@ static_resources:
   - name: vllm
     type: STRICT_DNS
     dns_lookup_family: V4_PREFERRED
+    dns_refresh_rate: 2s
+    ignore_health_on_host_removal: true
     lb_policy: MAGLEV
     load_assignment:
       cluster_name: vllm
@@ -707,6 +717,7 @@ static_resources:
     common_lb_config:
       healthy_panic_threshold:
         value: 1
+      update_merge_window: 0s
       consistent_hashing_lb_config:
         hash_balance_factor: 200
     health_checks:

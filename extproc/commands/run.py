@@ -102,6 +102,14 @@ def init(state: Path, tls_dir: Path, names: tuple[str, ...]) -> None:
 @workers_option
 @admin_option
 @by_tenant_option
+@option("--usage", is_flag=True, help="Count tokens by tenant and model, for Prometheus. It needs Envoy 1.40.")
+@option(
+    "--usage-address",
+    type=Parsed(Address.parse_tcp),
+    default="127.0.0.1:9902",
+    metavar="HOST:PORT",
+    help="Where --usage serves /stats/prometheus.",
+)
 @setting_options
 def up(
     upstream: tuple[str, ...],
@@ -115,6 +123,8 @@ def up(
     workers: int,
     admin: Address | None,
     metrics_by_tenant: bool,
+    usage: bool,
+    usage_address: Address,
     **flags: str | None,
 ) -> None:
     """Run Envoy and the sidecar on this host. The settings' flags are written into the listener."""
@@ -131,7 +141,10 @@ def up(
         raise click.UsageError(f"--upstream {error}.") from None
     pair = (cert, key) if cert and key else None
     where, settings = Address(host, port), given_settings(flags)
-    local.up(local.Options(where, State(state), replicas, pair, settings, demo, workers, admin, metrics_by_tenant))
+    scrape = usage_address if usage else None
+    local.up(
+        local.Options(where, State(state), replicas, pair, settings, demo, workers, admin, metrics_by_tenant, scrape)
+    )
 
 
 @click.command("stand-in")

@@ -62,6 +62,7 @@ class Gateway(ExitStack):
         self.logs = logs
         # Not in the state folder: a socket's path is limited to about 100 bytes, and gateways may share that folder.
         self.sockets = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-")))
+        self.admin_address = Address(str(self.sockets / "admin.sock"))
         self.sidecar_addresses: list[Address] = []
 
     def start(self, name: str, command: Sequence[object], env: Mapping[str, str]) -> Child:
@@ -99,7 +100,7 @@ class Gateway(ExitStack):
         everywhere = address.host in ("0.0.0.0", "::")
         if pair is None:
             pair = (self.state.issue_server_certificate([socket.gethostname() if everywhere else address.host]),) * 2
-        admin = Address(str(self.sockets / "admin.sock"))
+        admin = self.admin_address
         self.certificate = Certificate(*pair, self.sockets / "certificate.json")
         config.listen(address, self.certificate.source, admin)
         config.point("saltgate", self.sidecar_addresses)

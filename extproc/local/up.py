@@ -10,7 +10,7 @@ from pathlib import Path
 
 from extproc import tenants
 from extproc.address import Address
-from extproc.local import demo
+from extproc.local import demo, usage
 from extproc.local.gateway import Gateway, find_envoy, fit_to_envoy
 from extproc.local.listener import EnvoyConfig
 from extproc.local.renewal import require_pair
@@ -32,6 +32,7 @@ class Options:
     workers: int
     admin: Address | None
     metrics_by_tenant: bool
+    usage: Address | None
 
 
 class _Stop(BaseException):
@@ -70,6 +71,9 @@ def _check(options: Options) -> None:
     options.address.require_free("--port")
     if options.admin:
         options.admin.require_free("--admin")
+    if options.usage:
+        usage.require_stats_logger()
+        options.usage.require_free("--usage-address")
     if options.pair:
         require_pair(*options.pair)
     for upstream in options.upstreams:
@@ -93,8 +97,9 @@ def _start(gateway: Gateway, options: Options) -> None:
     fit_to_envoy(config)
     config.set_upstream(*upstreams)
     config.set_settings(options.settings)
-    host = socket.getaddrinfo(options.address.host, None, options.address.family)[0][4][0]  # Envoy binds no names
-    gateway.start_envoy(config, Address(str(host), options.address.port), options.pair)
+    if options.usage:
+        usage.count_usage(config, _numeric(options.usage), gateway.admin_address)
+    gateway.start_envoy(config, _numeric(options.address), options.pair)
     gateway.await_replicas(upstreams)
 
     urls = ", ".join(str(upstream.url) for upstream in options.upstreams)
@@ -103,11 +108,18 @@ def _start(gateway: Gateway, options: Options) -> None:
     if not options.pair:
         _say(f"  CA certificate: {state.ca}")
     _say(f"  New key:        saltgate keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
+    if options.usage:
+        _say(f"  Token counts:   http://{options.usage}/stats/prometheus")
     if any(":" in options.settings.get(name, "") for name in ("tenant", "user")):
         _say("  This listener authenticates nobody, so its identity sources stay empty: see envoy/examples/.")
     if demo_keys:
         prefix = options.settings.get("path-prefix", "none").removeprefix("none").rstrip("/")
         _say(demo.run(gateway.url + prefix, None if options.pair else state.ca, demo_keys))
+
+
+def _numeric(address: Address) -> Address:
+    """Envoy binds no names."""
+    return Address(str(socket.getaddrinfo(address.host, None, address.family)[0][4][0]), address.port)
 
 
 def _watch(gateway: Gateway, options: Options) -> None:

@@ -1,6 +1,7 @@
 """Each file in envoy/examples/ on a real Envoy. Only addresses and file names are changed."""
 
 import json
+import subprocess
 import time
 
 import httpx
@@ -11,9 +12,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from extproc.address import Address
 from extproc.local import certs
+from extproc.local.child import free_port
+from extproc.local.gateway import find_envoy
 from extproc.local.listener import EnvoyConfig
-from tests.common import ROOT, salt_of
+from tests.common import ROOT, eventually, salt_of
 from tests.envoy.mistakes import per_route
+from tests.envoy.test_usage import OLDEST
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 
@@ -229,3 +233,17 @@ def test_browser(own_envoy):
     response = site.post(who="alice", headers=origin)
     assert "x-cache-scope" in response.headers["access-control-expose-headers"]
     assert site.engine.one().salt == salt_of("v1|prod|user|acme/alice")
+
+
+def test_usage(own_envoy):
+    if OLDEST:
+        command = [find_envoy(), "--mode", "validate", "--config-path", EXAMPLES / "usage.yaml"]
+        assert "envoy.extensions.access_loggers.stats" in subprocess.run(command, capture_output=True, text=True).stderr
+        return
+    port = free_port()
+    config = example("usage", ("port_value: 9902", f"port_value: {port}"))
+    config.point("envoy_admin", [own_envoy.admin_address])
+    site = own_envoy.open(config, own_envoy.start_stand_in().url)
+    tokens = site.post().json()["usage"]["completion_tokens"]
+    line = f'envoy_saltgate_completion_tokens_total{{tenant="acme",model="stand-in"}} {tokens}\n'
+    eventually(lambda: line in httpx.get(f"http://127.0.0.1:{port}/stats/prometheus", trust_env=False).text)

@@ -24,6 +24,7 @@ from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, SALTGATE, SECRET, eventually, salt_of, saltgate
 from tests.envoy.load import steady_load
+from tests.envoy.test_usage import OLDEST
 from tests.people import KEYS
 from tests.servers import Recorder, serving
 
@@ -253,3 +254,17 @@ def test_sigterm_lets_a_stream_finish(own):
             engine.release.set()
             assert response.read() == b"first\nlast\n"
         assert up.process.wait(30) == 0
+
+
+def test_usage_is_counted_or_refused_in_one_line(state):
+    address = f"localhost:{free_port()}"
+    flags = ("--usage", "--usage-address", address)
+    if OLDEST:
+        result = saltgate("up", "--state", state, "--port", free_port(), *flags)
+        (line,) = result.stderr.splitlines()
+        assert result.returncode != 0
+        assert "--usage needs Envoy 1.40 or later" in line
+        return
+    with running(state, "--demo", *flags, ready="curl "):
+        line = 'envoy_saltgate_replies_total{tenant="tenant-a",model="stand-in"} 2'
+        eventually(lambda: line in httpx.get(f"http://{address}/stats/prometheus", trust_env=False).text)

@@ -82,7 +82,7 @@ class Counting(Site):
         config = EnvoyConfig()
         fit_to_envoy(config)
         config.set_settings({"open": "tokenize"})
-        usage.count_usage(config, self.metrics, Address(str(self.sockets / "admin.sock")))
+        usage.count_usage(config, self.metrics, self.admin_address)
         self.scraper = self.enter_context(httpx.Client(base_url=f"http://{self.metrics}", trust_env=False))
         return self.open(config, f"http://127.0.0.1:{self.enter_context(serving(app))}")
 
