@@ -3,7 +3,7 @@ BIN := .venv/bin
 OLDEST_ENVOY := 1.36.4
 PYTEST := $(BIN)/pytest -q -n 5 --dist worksteal
 
-.PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-limits fuzz proto
+.PHONY: run test lint test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
 
 run: .venv/has-up  ## the gateway on port 8443 with a short demo; UPSTREAM='URL URL' puts it before real vLLM replicas
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -37,10 +37,13 @@ usage-example: .venv/has-dev  ## after a change to envoy/envoy.yaml or extproc/l
 	$(BIN)/python -m extproc.local.usage > envoy/examples/usage.yaml
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL names a running one
-	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector')
+	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet')
 
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm) $(if $(AGAINST),--against '$(AGAINST)')
+
+bench-fleet: .venv/has-dev .venv-router/installed  ## cache hits on model replicas; TRACE=path adds a Mooncake trace
+	$(BIN)/python -m bench.fleet --router .venv-router/bin/vllm-router $(if $(TRACE),--trace '$(TRACE)')
 
 bench-limits: .venv/has-dev  ## costly bodies, crowding, floods, many keys, workers and a soak
 	$(BIN)/python -m bench.limits
@@ -67,4 +70,9 @@ $(BIN)/pip:
 .venv-litellm/installed: | .venv/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-litellm
 	$(BIN)/uv pip install --quiet --python .venv-litellm/bin/python 'litellm[proxy]==1.108.22'
+	@touch $@
+
+.venv-router/installed: | .venv/has-dev
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-router
+	$(BIN)/uv pip install --quiet --python .venv-router/bin/python vllm-router==0.1.17
 	@touch $@

@@ -13,6 +13,12 @@ def vllm_url(tmp_path_factory):
         yield url
 
 
+@pytest.fixture(scope="session")
+def second_vllm_url(tmp_path_factory):
+    with real_vllm(tmp_path_factory.mktemp("second-vllm")) as url:
+        yield url
+
+
 @pytest.fixture
 def site(vllm_url, own):
     return own.open(upstream=vllm_url)

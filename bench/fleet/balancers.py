@@ -1,0 +1,73 @@
+"""Starts the replicas, and the balancers in front of them. All of it is on loopback."""
+
+import os
+import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+from bench.fleet.workloads import TENANTS
+from bench.rig import HERE, Rig
+from extproc import keys
+from extproc.address import Address
+from extproc.isolation.identity import Key
+from extproc.local.child import free_port
+from extproc.local.gateway import PYTHON
+from extproc.local.listener import EnvoyConfig
+from extproc.local.upstream import Upstream
+
+HOST = "127.0.0.1"
+
+
+@dataclass
+class Front:
+    url: str
+    tls: ssl.SSLContext | None = None
+    salts: bool = False  # if it doesn't, the clients salt their own bodies
+
+
+class Fleet(Rig):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.ports = [free_port() for _ in range(size)]
+        control, pool = free_port(), free_port()
+        command = [*PYTHON, "-m", "bench.fleet.replicas", control, pool, *self.ports]
+        self._server("replicas", command, control, PYTHONPATH=str(HERE.parent))
+        self.control = self.enter_context(httpx.Client(base_url=f"http://{HOST}:{control}", trust_env=False))
+        self.pool = Front(f"http://{HOST}:{pool}")
+
+    def tell(self, order: str, **values: float) -> httpx.Response:
+        return self.control.post(f"/{order}", params=values).raise_for_status()
+
+    def gateway(self, round_robin: bool = False, balance_factor: int | None = None) -> tuple[Front, Rig]:
+        """A sidecar and an Envoy, on envoy/envoy.yaml as it is unless told otherwise."""
+        rig, config = self.enter_context(Rig()), EnvoyConfig()
+        for tenant in TENANTS:
+            keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
+        config.set_upstream(Upstream.parse(f"http://{HOST}:{self.ports[0]}"))
+        config.point("vllm", [Address(HOST, port) for port in self.ports])
+        cluster = config.cluster("vllm")
+        if round_robin:
+            cluster["lb_policy"] = "ROUND_ROBIN"
+        if balance_factor:
+            cluster["common_lb_config"]["consistent_hashing_lb_config"]["hash_balance_factor"] = balance_factor
+        rig.start_sidecar()
+        rig.start_envoy(config, Address(HOST, free_port()))
+        return Front(rig.url, ssl.create_default_context(cafile=rig.state.ca), salts=True), rig
+
+    @contextmanager
+    def router(self, program: Path) -> Iterator[Front]:
+        """It remembers the prompts that it has seen, so each workload gets a new one."""
+        address = Address(HOST, free_port())
+        command = [program, "--policy", "cache_aware", "--host", HOST, "--port", address.port]
+        command += ["--prometheus-host", HOST, "--prometheus-port", free_port()]
+        command += ["--worker-urls", *(f"http://{HOST}:{port}" for port in self.ports)]
+        child = self.start("vllm-router", command, os.environ | {"NO_PROXY": HOST, "no_proxy": HOST})
+        child.wait_until(address.accepts)
+        try:
+            yield Front(f"http://{address}")
+        finally:
+            child.process.kill()
