@@ -75,10 +75,11 @@ def main() -> None:
             for case in group:
                 pooled = measure(fleet, fleet.pool, case).hits
                 row = {name: measure(fleet, front, case) for name, front in fronts.items()}
-                with fleet.router(options.router) as front:
-                    row["vllm-router"] = measure(fleet, front, case)
-                scores[case.name] = row = {name: Score(row[name].hits / pooled, row[name].busiest) for name in names}
-                cells = " | ".join(f"{score.hits:.0%} ({score.busiest:.2f})" for score in row.values())
+                if size == 8:  # it sends each prompt to every replica, and one process can't take that 64 times over
+                    with fleet.router(options.router) as front:
+                        row["vllm-router"] = measure(fleet, front, case)
+                scores[case.name] = row = {name: Score(raw.hits / pooled, raw.busiest) for name, raw in row.items()}
+                cells = " | ".join(str(row.get(name, "not run")) for name in names)
                 requests = sum(len(conversation.requests) for conversation in case.conversations)
                 print(f"| {case.name} | {requests:,} | {pooled:.0%} | {cells} |", flush=True)
     draw(scores, options.plot)

@@ -14,13 +14,16 @@ class Score:
     hits: float  # as a share of the pooled cache's
     busiest: float  # the busiest replica's requests over the mean
 
+    def __str__(self) -> str:
+        return f"{self.hits:.0%} ({self.busiest:.2f})"
+
 
 def draw(scores: dict[str, dict[str, Score]], path: Path) -> None:
     figure = Figure(figsize=(10, 1.2 + 0.62 * len(scores)), layout="constrained")
     hits, busiest = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
     for offset, (balancer, colour) in enumerate(COLOURS.items(), -1):
-        places = [row + 0.28 * offset for row in range(len(scores))]
-        column = [row[balancer] for row in scores.values()]
+        places = [row + 0.28 * offset for row, found in enumerate(scores.values()) if balancer in found]
+        column = [row[balancer] for row in scores.values() if balancer in row]
         bars = hits.barh(places, [100 * score.hits for score in column], 0.26, color=colour, label=balancer)
         hits.bar_label(bars, fmt="%.0f%%", padding=3, fontsize=8)
         bars = busiest.barh(places, [score.busiest for score in column], 0.26, color=colour)

@@ -9,6 +9,7 @@ import asyncio
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -19,7 +20,7 @@ from aiohttp import web
 BLOCK = 256
 CACHE_BYTES = 2**20  # about 260,000 tokens
 PREFILL_SECONDS_PER_BYTE = 1e-6  # one prompt at a time
-DECODE_SECONDS, DECODE_SECONDS_PER_NEIGHBOUR = 0.04, 0.004
+DECODE_SECONDS, DECODE_SECONDS_PER_NEIGHBOUR = 0.08, 0.004
 
 
 def prompt(body: dict[str, Any]) -> bytes:
@@ -39,6 +40,14 @@ def prompt(body: dict[str, Any]) -> bytes:
     return "\n".join(
         texts([body.get(name) for name in ("system", "instructions", "tools", "messages", "input")])
     ).encode()
+
+
+@lru_cache(64)
+def token_ids(body: bytes) -> bytes:
+    """vllm-router asks every replica for these, for each request. A token here is 32 bytes."""
+    text = prompt(msgspec.json.decode(body))
+    tokens = np.frombuffer(text, np.uint32, len(text) // 32 * 8).reshape(-1, 8).sum(axis=1) % 99991
+    return msgspec.json.encode({"token_ids": tokens.tolist()})
 
 
 class Replica:
@@ -73,10 +82,7 @@ class Replica:
         return web.Response()
 
     async def render(self, request: web.Request) -> web.Response:
-        """vllm-router asks for token ids. A token here is 32 bytes."""
-        text = prompt(msgspec.json.decode(await request.read()))
-        tokens = np.frombuffer(text, np.uint32, len(text) // 32 * 8).reshape(-1, 8).sum(axis=1) % 99991
-        return web.Response(body=msgspec.json.encode({"token_ids": tokens.tolist()}), content_type="application/json")
+        return web.Response(body=token_ids(await request.read()), content_type="application/json")
 
     async def generate(self, request: web.Request) -> web.Response:
         self.running += 1
