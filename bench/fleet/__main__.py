@@ -39,10 +39,10 @@ def cases(trace: list[workloads.Conversation]) -> list[Case]:
     ]
 
 
-def measure(fleet: Fleet, front: Front, case: Case) -> Score:
+def measure(fleet: Fleet, front: Front, case: Case, slowness: float) -> Score:
     """Its hits are a share of the prompts' bytes."""
     # More clients get slower replicas, so that requests wait in the replicas and not for this machine's CPU.
-    fleet.tell("reset", slowness=case.clients / CLIENTS)
+    fleet.tell("reset", slowness=slowness * case.clients / CLIENTS)
     replies: list[Reply] = []
     uvloop.run(play(front, case.conversations, case.clients, replies))
     if errors := [reply.error for reply in replies if reply.error]:
@@ -57,6 +57,7 @@ def main() -> None:
     parser.add_argument("--trace", type=Path, help="a Mooncake trace, .jsonl or .jsonl.gz")
     parser.add_argument("--plot", type=Path, default=Path("build/fleet.svg"))
     parser.add_argument("--balance-factor", type=int, nargs="+", default=[], help="try saltgate with these as well")
+    parser.add_argument("--slowness", type=float, default=1, help="slow the replicas by this factor, on a busy machine")
     options, started = parser.parse_args(), time.monotonic()
     try:
         trace = workloads.mooncake(options.trace) if options.trace else []
@@ -73,11 +74,11 @@ def main() -> None:
             fronts = {"saltgate": fleet.gateway()[0], "Round robin": fleet.gateway(round_robin=True)[0]}
             fronts |= {name: fleet.gateway(balance_factor=factor)[0] for name, factor in factors.items()}
             for case in group:
-                pooled = measure(fleet, fleet.pool, case).hits
-                row = {name: measure(fleet, front, case) for name, front in fronts.items()}
+                pooled = measure(fleet, fleet.pool, case, options.slowness).hits
+                row = {name: measure(fleet, front, case, options.slowness) for name, front in fronts.items()}
                 if size == 8:  # it sends each prompt to every replica, and one process can't take that 64 times over
                     with fleet.router(options.router) as front:
-                        row["vllm-router"] = measure(fleet, front, case)
+                        row["vllm-router"] = measure(fleet, front, case, options.slowness)
                 scores[case.name] = row = {name: Score(raw.hits / pooled, raw.busiest) for name, raw in row.items()}
                 cells = " | ".join(str(row.get(name, "not run")) for name in names)
                 requests = sum(len(conversation.requests) for conversation in case.conversations)
