@@ -11,12 +11,18 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SALTS = json.loads((ROOT / "tests/cases/salts.json").read_bytes())
 SECRET = SALTS["secret"]
+KEYED = json.loads((ROOT / "tests/cases/keyed.json").read_bytes())
 SALTGATE = (sys.executable, "-P", "-m", "extproc")
 
 
 def salt_of(message):
     """The formula again, on the standard library, so that no test takes its expectation from the code under test."""
     return base64.urlsafe_b64encode(hmac.digest(bytes.fromhex(SECRET), message.encode(), "sha256")).decode().rstrip("=")
+
+
+def keyed(purpose, *parts):
+    message = purpose.encode() + b"".join(len(part.encode()).to_bytes(8) + part.encode() for part in parts)
+    return hmac.digest(bytes.fromhex(SECRET), message, "sha256")
 
 
 def saltgate(*words, **options):

@@ -33,6 +33,7 @@ class Admission(Struct, frozen=True):
     """The body's length, where the client declared it."""
     remove_headers: list[str]
     set_headers: dict[str, str]
+    path_id: str | None = None
 
 
 def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
@@ -47,7 +48,9 @@ def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Se
     # vLLM doesn't understand a repeated content type.
     headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
     if not endpoint.scoped:
-        return Admission(settings, endpoint, identity, None, Wishes(), size, remove, headers)
+        return Admission(
+            settings, endpoint, identity, None, Wishes(), size, remove, headers, endpoint.id_in(request.path)
+        )
 
     wishes = read_wishes(request)
     scope = narrowest(settings.scope, identity.policy.scope, wishes.scope, has_user=identity.user is not None)
@@ -57,11 +60,11 @@ def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Se
 
 
 def _check_body(request: Request, endpoint: Endpoint) -> int | None:
+    size = int(request.first("content-length")) if "content-length" in request.headers else None
     if not endpoint.has_body:
-        if request.has_body:
+        if request.has_body and size != 0:
             raise Refusal(400, "unexpected_body", f"Send this {endpoint.method} without a body.")
         return 0
-    size = int(request.first("content-length")) if "content-length" in request.headers else None
     if not request.has_body or size == 0:
         raise Refusal(*NO_BODY)
     if _words(request, "content-type") != {b"application/json"}:

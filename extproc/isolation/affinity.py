@@ -22,7 +22,8 @@ def name_conversation(draft: Draft) -> None:
     if any(opening):
         # Audit tenants leave the salt out, so that two of them meet on one replica.
         salt = "" if draft.admission.identity.policy.audit else draft.salt or ""
-        draft.headers[HEADER] = draft.secret.keyed("affinity", salt, draft.model or "", *opening)[:16].hex()
+        model = str(draft.marker.get("model", ""))
+        draft.headers[HEADER] = draft.secret.keyed("affinity", salt, model, *opening)[:8].hex()
 
 
 def _opening(body: Body, fields: tuple[str, ...]) -> list[str]:

@@ -18,9 +18,15 @@ class Draft(Struct):
     secret: Secret
     scope: Scope | None = None
     salt: str | None = None
-    model: str | None = None
     headers: dict[str, str] = {}
+    marker: dict[str, str | bool] = {}
     dropped: set[str] = set()
+    unscoped_media: int = 0
+
+    @property
+    def keep_out(self) -> bool:
+        """Whether nothing of this request may be stored outside vLLM's own cache."""
+        return self.scope is Scope.request or not self.admission.wishes.store
 
     def __repr__(self) -> str:
         return "Draft(...)"
@@ -35,6 +41,7 @@ class Decision(Struct, frozen=True):
     marker: Mapping[str, str | bool]
     """What the gates look for, and what Envoy may log."""
     dropped: Sequence[str]
+    unscoped_media: int = 0
 
     def __repr__(self) -> str:
         return "Decision(...)"

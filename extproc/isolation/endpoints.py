@@ -1,8 +1,8 @@
 """The endpoints that can be reached. All else is closed."""
 
 import re
-from collections.abc import Callable, Mapping, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Set
+from dataclasses import dataclass
 from functools import lru_cache
 
 from extproc.isolation.refusal import Refusal
@@ -14,6 +14,7 @@ class RefusedField:
     name: str
     when: Callable[[object], bool]
     message: str
+    unless_opened: str | None = None
 
 
 def is_on(flag: object) -> bool:
@@ -21,20 +22,23 @@ def is_on(flag: object) -> bool:
     return flag not in (None, False)
 
 
-_NO_OWNER_CHECK = "is not available here, because vLLM's response store has no owner check."
-_STORED_RESPONSES = (
+STORED_RESPONSES = "stored_responses"
+_CLOSED = f"is not available, because the operator has not opened {STORED_RESPONSES}."
+_NEED_THE_STORE = (
     RefusedField(
         "previous_response_id",
         lambda value: value is not None,
-        f"previous_response_id {_NO_OWNER_CHECK} Send the whole conversation as input.",
+        f"previous_response_id {_CLOSED} Send the whole conversation as input.",
+        STORED_RESPONSES,
     ),
-    RefusedField("background", is_on, f"background {_NO_OWNER_CHECK} Wait for the response, or stream it."),
+    RefusedField("background", is_on, f"background {_CLOSED} Wait for the response, or stream it.", STORED_RESPONSES),
 )
 _PLUGIN_PROMPT = (
     RefusedField("data", lambda _: True, "data is not available here: a plugin builds that prompt. Send input."),
 )
 
-_MEDIA = ("messages", "input")
+_PROMPT = ("messages", "input")
+_MEDIA = (*_PROMPT, "previous_input_messages")
 _QUERY = ("query", "queries", "text_1", "data_1")
 _SCORE_MEDIA = (*_MEDIA, *_QUERY, "text_2", "data_2", "items", "documents")
 
@@ -42,7 +46,7 @@ _SCORE_MEDIA = (*_MEDIA, *_QUERY, "text_2", "data_2", "items", "documents")
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     path: str
-    """`{id}` stands for one segment."""
+    """`{id}` stands for a stored response's id."""
     method: str = "POST"
     has_body: bool = True
     scoped: bool = True
@@ -50,19 +54,27 @@ class Endpoint:
     opened_by: str | None = None
     """The word in saltgate-open without which it is closed."""
     carries_kv_params: bool = False
-    prompt_fields: tuple[str, ...] = _MEDIA
+    carries_uuids: bool = True
+    stores: bool = False
+    """Whether vLLM may keep its response."""
+    prompt_fields: tuple[str, ...] = _PROMPT
     """The first that is present holds the prompt."""
     media_fields: tuple[str, ...] = _MEDIA
     refused: tuple[RefusedField, ...] = ()
-    forced: Mapping[str, object] = field(default_factory=dict)
+
+    def id_in(self, path: bytes) -> str | None:
+        _, found, rest = self.path.partition("{id}")
+        return path.removesuffix(rest.encode()).rpartition(b"/")[2].decode("latin-1") if found else None
 
 
 ENDPOINTS = (
     Endpoint("/v1/chat/completions", carries_kv_params=True),
     Endpoint("/v1/chat/completions/batch", carries_kv_params=True),
     Endpoint("/v1/completions", carries_kv_params=True, prompt_fields=("prompt",)),
-    Endpoint("/v1/responses", carries_kv_params=True, refused=_STORED_RESPONSES, forced={"store": False}),
-    Endpoint("/v1/messages", carries_kv_params=True),
+    Endpoint("/v1/responses", carries_kv_params=True, stores=True, refused=_NEED_THE_STORE),
+    Endpoint("/v1/responses/{id}", method="GET", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
+    Endpoint("/v1/responses/{id}/cancel", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
+    Endpoint("/v1/messages", carries_kv_params=True, carries_uuids=False),
     Endpoint("/v1/embeddings"),
     Endpoint("/pooling", refused=_PLUGIN_PROMPT),
     Endpoint("/classify"),
@@ -73,7 +85,7 @@ ENDPOINTS = (
     Endpoint("/v2/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
     Endpoint("/generative_scoring", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
     Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
-    Endpoint("/v1/messages/count_tokens", scoped=False, opened_by="count_tokens"),
+    Endpoint("/v1/messages/count_tokens", scoped=False, carries_uuids=False, opened_by="count_tokens"),
     Endpoint("/tokenize", scoped=False, opened_by="tokenize"),
     Endpoint("/detokenize", scoped=False, opened_by="detokenize"),
 )

@@ -20,7 +20,8 @@ def check(draft: Draft) -> Answer | None:
     """It comes after the drops, so that it judges the name which vLLM gets."""
     endpoint, allowed = draft.admission.endpoint, draft.admission.identity.policy.models
     model = draft.body.get("model")
-    draft.model = model if isinstance(model, str) and is_name(model) else None
+    if isinstance(model, str) and model and is_name(model):
+        draft.marker["model"] = model
     if allowed is None:
         return None
     if endpoint.path == "/v1/models":

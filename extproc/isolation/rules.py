@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
-from extproc.isolation import affinity, media, models, salt
+from extproc.isolation import affinity, media, models, parts, responses, salt
 from extproc.isolation.admission import Admission, check_size
 from extproc.isolation.body import Body, LazyBody, Unusual
 from extproc.isolation.decision import Answer, Decision, Draft
 from extproc.isolation.endpoints import is_on
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
-from extproc.isolation.scope import Scope, session_id, with_session
+from extproc.isolation.scope import session_id, with_session
 
 _DROPPED = (
     "cache_salt",
@@ -18,14 +18,21 @@ _DROPPED = (
     "vllm_xargs",  # can carry the two above
     "request_id",  # becomes a key in the response store
 )
+_STORE_NOTHING: dict[str, object] = {
+    "xkv_store": False,  # the ADP connector
+    "max_offload_tokens": 0,  # OffloadingConnector and MooncakeStoreConnector
+    "lmcache.max_offload_tokens": 0,  # LMCacheMPConnector
+    "lmcache.skip_save": True,  # LMCacheConnectorV1
+}
 
 
 def _refuse(draft: Draft) -> None:
     for field in draft.admission.endpoint.refused:
-        if field.name in draft.body and field.when(draft.body.get(field.name)):
+        opened = field.unless_opened in draft.admission.settings.open
+        if not opened and field.name in draft.body and field.when(draft.body.get(field.name)):
             raise Refusal(400, "refused_field", field.message)
     if isinstance(draft.body.get("nvext"), list):
-        raise Refusal(*media.ARRAY_FOR_OBJECT)
+        raise Refusal(*parts.ARRAY_FOR_OBJECT)
     # vLLM loses kv_transfer_params in a beam search.
     if not draft.admission.wishes.store and is_on(draft.body.get("use_beam_search")):
         raise Refusal(400, "store_unsupported", "use_beam_search can't honour x-cache-store: false. Leave one out.")
@@ -39,6 +46,7 @@ def _settle_scope(draft: Draft) -> None:
         text = draft.body.get("cache_salt")
         session = session_id(text, "cache_salt") if isinstance(text, str) and text else None
     draft.scope = with_session(admission.scope, session)
+    draft.marker["scope"] = draft.scope.name
     draft.salt = salt.derive(draft.secret, admission.settings.deployment, draft.scope, admission.identity, session)
 
 
@@ -54,14 +62,21 @@ def _drop(draft: Draft) -> None:
 
 
 def _salt(draft: Draft) -> None:
-    body, endpoint = draft.body, draft.admission.endpoint
-    for name, value in endpoint.forced.items():
-        body[name] = value
     if draft.salt:
-        body["cache_salt"] = draft.salt
-    keep_out = draft.scope is Scope.request or not draft.admission.wishes.store
-    if keep_out and endpoint.carries_kv_params and body.get("use_beam_search") is not True:
-        body["kv_transfer_params"] = {"xkv_store": False}
+        draft.body["cache_salt"] = draft.salt
+
+
+def _steer_connectors(draft: Draft) -> None:
+    params = dict(_STORE_NOTHING) if draft.keep_out else {}
+    carried, beam_search = draft.admission.endpoint.carries_kv_params, draft.body.get("use_beam_search")
+    if draft.salt and draft.admission.settings.connector == "lmcache-v1":  # it ignores the salt, but keys on tags
+        if not carried or is_on(beam_search):
+            raise Refusal(
+                400, "untagged", "This service's cache can't keep a pooling request or a beam search private."
+            )
+        params["lmcache.tag.saltgate"] = draft.secret.keyed("lmcache", draft.salt).hex()
+    if params and carried and beam_search is not True:
+        draft.body["kv_transfer_params"] = params
 
 
 RULES: Sequence[Callable[[Draft], Answer | None]] = (
@@ -70,10 +85,12 @@ RULES: Sequence[Callable[[Draft], Answer | None]] = (
     _drop,
     models.check,
     _salt,
-    affinity.name_conversation,
-    media.drop_uuids,
+    _steer_connectors,
+    affinity.name_conversation,  # while the media are still as they were sent
+    media.scope_media,
+    responses.guard_store,
 )
-"""Refuse, then drop, then set, so that no setting can undo a rule. Affinity reads media as they were sent."""
+"""Refuse, then drop, then set, so that no setting can undo a rule."""
 
 
 def decide(content: bytes, admission: Admission, secret: Secret) -> Decision | Answer:
@@ -91,8 +108,9 @@ def apply(body: Body, admission: Admission, secret: Secret) -> Decision | Answer
             return answer
     content = body.encode() if admission.endpoint.has_body else None
     check_size(len(content or b""))
-    scope = None if draft.scope is None else draft.scope.name
-    values: dict[str, str | bool | None] = {"admitted": True, "scope": scope, "model": draft.model}
-    values["audit"] = admission.identity.policy.audit
-    marker = admission.identity.for_the_marker() | {name: value for name, value in values.items() if value}
-    return Decision(content, draft.headers, admission.remove_headers, marker, sorted(draft.dropped))
+    marker = {"admitted": True, **admission.identity.for_the_marker(), **draft.marker}
+    if admission.identity.policy.audit:
+        marker["audit"] = True
+    return Decision(
+        content, draft.headers, admission.remove_headers, marker, sorted(draft.dropped), draft.unscoped_media
+    )

@@ -17,7 +17,7 @@ from urllib.parse import quote
 from extproc.isolation.identity import Identity
 from extproc.isolation.scope import Scope
 
-Purpose = Literal["fingerprint", "affinity"]
+Purpose = Literal["fingerprint", "affinity", "media", "trailer", "response", "lmcache"]
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,10 +19,13 @@ def _deployment(text: str) -> str:
     return text
 
 
-def _client_salt(text: str) -> str:
-    if text not in ("drop", "narrow"):
-        raise ValueError("must be drop or narrow")
-    return text
+def _one_of(*words: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text not in words:
+            raise ValueError(f"must be {', '.join(words[:-1])} or {words[-1]}")
+        return text
+
+    return parse
 
 
 def _names(text: str) -> frozenset[str]:
@@ -57,10 +60,19 @@ SETTINGS = {
     ),
     "user": Setting(lambda text: None if text == "none" else Source.parse(text), "The source of the user."),
     "scope": Setting(Scope.parse, "none, tenant, user, session or request. [default: tenant]"),
-    "client-salt": Setting(_client_salt, "drop a client's cache_salt, or narrow to it as a session. [default: drop]"),
-    "open": Setting(_open, f"Unsalted endpoints to open: a comma list of {', '.join(OPENABLE)}."),
+    "client-salt": Setting(
+        _one_of("drop", "narrow"), "drop a client's cache_salt, or narrow to it as a session. [default: drop]"
+    ),
+    "open": Setting(_open, f"What to open: a comma list of {', '.join(OPENABLE)}."),
     "drop": Setting(_names, "Further top-level fields to drop: a comma list."),
     "path-prefix": Setting(_path_prefix, "The path prefix that the route rewrites away."),
+    "media": Setting(
+        _one_of("scoped", "strict", "shared"),
+        "scoped keeps media apart where it can, strict refuses the rest, shared does neither. [default: scoped]",
+    ),
+    "connector": Setting(
+        _one_of("salted", "lmcache-v1"), "salted, or lmcache-v1 to tag requests for that connector. [default: salted]"
+    ),
 }
 
 
@@ -84,6 +96,8 @@ class Settings:
     open: frozenset[str] = frozenset()
     drop: frozenset[str] = frozenset()
     path_prefix: str = ""
+    media: str = "scoped"
+    connector: str = "salted"
 
     def override(self, metadata: Iterable[tuple[str, str]]) -> "Settings":
         """These settings with the saltgate-* entries of `metadata` laid over them."""

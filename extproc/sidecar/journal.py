@@ -45,6 +45,8 @@ class Journal:
         self._count(call, scope, "admitted")
         for name in decision.dropped:
             self.metrics.dropped.labels(name).inc()
+        if decision.unscoped_media:
+            self.metrics.unscoped_media.inc(decision.unscoped_media)
         if admission.scope is Scope.session and scope == Scope.request.name:
             self.metrics.session_fallbacks.inc()
         if call.body_bytes:

@@ -27,6 +27,7 @@ class Metrics:
         self.refusals = counter("refusals", "Refusals.", ["reason"])
         self.dropped = counter("fields_dropped", "Requests that lost this field.", ["field"])
         self.session_fallbacks = counter("session_fallbacks", "Session scope without an id, served at request scope.")
+        self.unscoped_media = counter("unscoped_media", "Media parts that passed without being scoped.")
         self.failed_reloads = counter("tenants_reload_failures", "Broken or unreadable tenants files.")
         self.dropped_lines = counter("log_lines_dropped", "Log lines that could not be written.")
         self.replaced = counter("workers_replaced", "Workers that died or hung.")

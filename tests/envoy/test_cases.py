@@ -1,6 +1,7 @@
 """tests/cases/requests.jsonl, through a real Envoy over TLS."""
 
 import json
+import re
 
 import pytest
 
@@ -28,7 +29,7 @@ def test_the_client_and_the_engine_see_what_the_case_says(site, case):
         assert error.get("type") == ("error" if case["path"].startswith("/v1/messages") else None)
         return
     seen = site.engine.one()
-    got = seen.json
+    got = json.loads(re.sub(rb',"uuid":"[0-9a-f]{64}"', b"", seen.body))  # our own
     assert got.pop("cache_salt") == salt_of("v1|prod|tenant|acme")
     # As text, so that the order of keys and the type of numbers count.
     assert json.dumps(got) == json.dumps(json.loads(case.get("engine_gets", case["body"]).encode()))

@@ -118,7 +118,7 @@ def test_a_shape_without_an_opening_is_left_to_vllm(messages):
 
 @given(st.text(st.characters(exclude_categories=()), min_size=1))
 def test_any_text_has_a_name(words):
-    assert len(affinity(chat(said("system", words), said("user", words), prompt_cache_key=None))) == 32
+    assert len(affinity(chat(said("system", words), said("user", words), prompt_cache_key=None))) == 16
 
 
 def test_audit_tenants_meet_but_keep_their_own_salts():

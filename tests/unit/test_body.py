@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.rules import decide
-from tests.common import salt_of
+from tests.common import KEYED, salt_of
 from tests.unit.bodies import DROPPED, PATHS, bodies
 from tests.unit.rules import SECRET, admission, rewritten
 
 SALT = salt_of("v1|prod|tenant|acme")
 DESCEND = ("content", "output", "reasoning", "reasoning_content")
-NOT_STORED = {"xkv_store": False}
+NOT_STORED = {"xkv_store": False, "max_offload_tokens": 0, "lmcache.max_offload_tokens": 0, "lmcache.skip_save": True}
 
 
 def without_media_uuids(value):
@@ -42,7 +42,7 @@ def expected(document, path):
     kept = {k: without_media_uuids(v) if k in media else v for k, v in document.items() if k not in DROPPED}
     if isinstance(kept.get("nvext"), dict):
         kept["nvext"] = {k: v for k, v in kept["nvext"].items() if k != "cache_salt"}
-    return kept | ({"store": False} if path == "/v1/responses" else {}) | {"cache_salt": SALT}
+    return kept | {"cache_salt": SALT} | ({"store": False} if path == "/v1/responses" else {})
 
 
 @settings(max_examples=600)
@@ -119,3 +119,24 @@ def test_an_array_in_place_of_an_object_is_refused(messages):
 def test_arrays_of_conversations_texts_and_token_ids_pass():
     document = {"messages": [[{"content": ["a", {"text": "b"}]}]], "input": [[1, 2], [3]]}
     assert rewritten(document) == document | {"cache_salt": SALT}
+
+
+def test_lmcache_v1_gets_a_tag_for_each_scope_beside_the_switches():
+    def params(**how):
+        return rewritten({"kv_transfer_params": {"lmcache.tag.saltgate": "mine"}}, connector="lmcache-v1", **how).get(
+            "kv_transfer_params"
+        )
+
+    assert params() == {"lmcache.tag.saltgate": KEYED["lmcache_tag"]} != params(who="globex")
+    assert params(headers={"x-cache-store": "false"}) == NOT_STORED | params()
+    assert params(scope="none") is None
+
+
+@pytest.mark.parametrize(
+    ("path", "document"),
+    [("/v1/embeddings", {}), ("/score", {}), *(("/v1/completions", {"use_beam_search": on}) for on in (True, "yes"))],
+)
+def test_what_cant_carry_the_tag_is_refused(path, document):
+    with pytest.raises(Refusal, match="untagged"):
+        rewritten(document, path=path, connector="lmcache-v1")
+    assert rewritten(document, path=path, connector="lmcache-v1", scope="none") == document

@@ -1,9 +1,9 @@
 import pytest
 
-from extproc.isolation import endpoints, rules
+from extproc.isolation import endpoints
 from extproc.isolation.endpoints import Endpoint
 from extproc.isolation.refusal import Refusal
-from tests.unit.rules import SECRET, admission
+from tests.unit.rules import admission
 
 STOP = Endpoint("/jobs/{id}/stop", has_body=False, scoped=False)
 
@@ -19,7 +19,7 @@ def one_more_row(monkeypatch):
 def test_a_row_can_state_a_path_with_an_id_and_a_post_without_a_body():
     admitted = admission("/a.b/jobs/7/stop", has_body=False, path_prefix="/a.b")
     assert admitted.endpoint is STOP
-    assert rules.decide(b"{}", admitted, SECRET).body is None
+    assert admitted.path_id == "7"
     with pytest.raises(Refusal, match="unexpected_body"):
         admission("/jobs/7/stop")
 

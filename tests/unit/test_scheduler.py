@@ -70,7 +70,7 @@ def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, need
     result, used_the_helper = asyncio.run(run())
     assert used_the_helper == needs_the_helper
     assert json.loads(result)["cache_salt"] == salt_of("v1|prod|tenant|acme")
-    assert b"uuid" not in result
+    assert b'"u"' not in result
 
 
 def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatch):
