@@ -5,7 +5,7 @@ A wrong name costs cache hits and nothing else. A shape without an opening gets 
 
 from collections.abc import Iterator
 
-from extproc.isolation.body import Body
+from extproc.isolation.body import FIRST_IDS, Body
 from extproc.isolation.decision import Draft
 from extproc.isolation.scope import Scope
 
@@ -28,8 +28,10 @@ def name_conversation(draft: Draft) -> None:
 
 def _opening(body: Body, fields: tuple[str, ...]) -> list[str]:
     """What all turns of one conversation share, and two conversations don't: the system prompt and the first turn."""
-    system = [body.get("system"), body.get("instructions")]
-    turn = next((value for name in fields if (value := body.start(name, _TURN_BYTES // 4)) is not None), None)
+    system, turn = [body.get(name) for name in ("system", "instructions") if name in body], None
+    for name in fields:
+        if name in body and (turn := body.start(name)) is not None:
+            break
     if isinstance(turn, list) and turn and isinstance(turn[0], list):  # a batch goes where its first member would
         turn = turn[0]
     if isinstance(turn, list) and turn and isinstance(turn[0], dict):
@@ -40,12 +42,14 @@ def _opening(body: Body, fields: tuple[str, ...]) -> list[str]:
             elif role == "user":
                 turn = message.get("content")
                 break
-    texts = (text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text for text in _texts(system))
-    start = b""
-    for text in _texts(turn):
-        if len(start := start + text[:_TURN_BYTES].encode(errors="replace")) >= _TURN_BYTES:
+    instructions = ""
+    for text in _texts(system) if system else ():
+        instructions += text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
+    start = ""
+    for text in (turn,) if isinstance(turn, str) else _texts(turn):
+        if len(start := start + text[:_TURN_BYTES]) >= _TURN_BYTES:
             break
-    return ["".join(texts), start[:_TURN_BYTES].decode(errors="ignore")]
+    return [instructions, start.encode(errors="replace")[:_TURN_BYTES].decode(errors="ignore")]
 
 
 def _texts(content: object) -> Iterator[str]:
@@ -61,6 +65,6 @@ def _texts(content: object) -> Iterator[str]:
                 pending += [item for name, item in reversed(value.items()) if name != "cache_control"]
         elif isinstance(value, list) and value:
             if isinstance(value[0], int):
-                yield ",".join([str(item) for item in value[: _TURN_BYTES // 4] if isinstance(item, int)])
+                yield ",".join([str(item) for item in value[:FIRST_IDS] if isinstance(item, int)])
             else:
                 pending += reversed(value)

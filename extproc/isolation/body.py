@@ -13,6 +13,8 @@ from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
+FIRST_IDS = 2048
+_IDS = re.compile(rb"\[(?:\s*\d+,){%d}" % FIRST_IDS)
 _TOO_DEEP = (400, "too_deep", "The body is nested too deeply. Keep it within 200 levels.")
 
 
@@ -40,8 +42,8 @@ class Body:
     def get(self, name: str) -> Any:
         return self._members.get(name)
 
-    def start(self, name: str, count: int) -> Any:
-        """Like `get`, but a list of token ids may end after `count` of them."""
+    def start(self, name: str) -> Any:
+        """Like `get`, but a list of token ids may end after the first FIRST_IDS."""
         return self.get(name)
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -87,9 +89,9 @@ class LazyBody(Body):
                 raise Unusual from None
         return self._parsed[name]
 
-    def start(self, name: str, count: int) -> Any:
+    def start(self, name: str) -> Any:
         member = self._members.get(name)
-        if isinstance(member, msgspec.Raw) and (ids := re.match(rb"\[(?:\s*\d+,){%d}" % count, memoryview(member))):
+        if isinstance(member, msgspec.Raw) and (ids := _IDS.match(memoryview(member))):
             return msgspec.json.decode(ids[0][:-1] + b"]")
         return self.get(name)
 

@@ -18,7 +18,7 @@ _IGNORE_A_TRAILER = ("iVBORw0KGg", "/9j/", "R0lGOD", "UklGR")  # how PNG, JPEG, 
 
 def scope_media(draft: Draft) -> None:
     for name in draft.admission.endpoint.media_fields:
-        if found := parts.candidates(value := draft.body.get(name)):
+        if name in draft.body and (found := parts.candidates(value := draft.body.get(name))):
             own_salt = None if draft.admission.settings.media == "shared" else _salt(draft)
             for part in found:
                 _scope_part(draft, part, own_salt)

@@ -103,7 +103,7 @@ def test_token_ids_have_an_opening_without_being_parsed_whole():
     assert names[0] == names[1] == names[2] != names[3]
     assert affinity({"prompt": ids, "a": float("nan")}, "/v1/completions") == names[0]
     body = LazyBody(json.dumps({"prompt": ids}).encode())
-    assert (body.start("prompt", 5), body._parsed) == (ids[:5], {})
+    assert (body.start("prompt"), body._parsed) == (ids[:2048], {})
 
 
 def test_request_scope_and_opened_endpoints_get_none():
