@@ -47,8 +47,8 @@ class Fleet(Rig):
         rig, config = self.enter_context(Rig()), EnvoyConfig()
         for tenant in TENANTS:
             keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
-        config.set_upstream(Upstream.parse(f"http://{HOST}:{self.ports[0]}"))
-        config.point("vllm", [Address(HOST, port) for port in self.ports])
+        upstreams = [Upstream.parse(f"http://{HOST}:{port}") for port in self.ports]
+        config.set_upstream(*upstreams)
         cluster = config.cluster("vllm")
         if round_robin:
             cluster["lb_policy"] = "ROUND_ROBIN"
@@ -56,6 +56,7 @@ class Fleet(Rig):
             cluster["common_lb_config"]["consistent_hashing_lb_config"]["hash_balance_factor"] = balance_factor
         rig.start_sidecar()
         rig.start_envoy(config, Address(HOST, free_port()))
+        rig.await_replicas(upstreams)
         return Front(rig.url, ssl.create_default_context(cafile=rig.state.ca), salts=True), rig
 
     @contextmanager

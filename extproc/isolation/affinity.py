@@ -12,6 +12,7 @@ from extproc.isolation.scope import Scope
 HEADER = "x-saltgate-affinity"
 _TURN_BYTES = 8192
 _BILLING_LINE = "x-anthropic-billing-header"  # Claude Code changes it from request to request
+_REMINDER = "<system-reminder>"  # its notes on a repository can fill the 8 KiB, and are the same for every task
 
 
 def name_conversation(draft: Draft) -> None:
@@ -46,7 +47,8 @@ def _opening(body: Body, fields: tuple[str, ...]) -> list[str]:
     for text in _texts(system) if system else ():
         instructions += text.partition("\n")[2] if text.startswith(_BILLING_LINE) else text
     start = ""
-    for text in (turn,) if isinstance(turn, str) else _texts(turn):
+    texts = [turn] if isinstance(turn, str) else list(_texts(turn))
+    for text in [text for text in texts if not text.startswith(_REMINDER)] or texts:
         if len(start := start + text[:_TURN_BYTES]) >= _TURN_BYTES:
             break
     return [instructions, start.encode(errors="replace")[:_TURN_BYTES].decode(errors="ignore")]

@@ -78,6 +78,16 @@ def test_only_the_first_8_kib_of_the_first_turn_count(filler, same):
     assert (one == two) == same
 
 
+def test_claude_codes_tasks_in_one_repository_have_different_names():
+    notes = text("<system-reminder>" + "x" * 12_000)
+    assert (
+        len(
+            {affinity(chat(said("user", [notes, *task])), MESSAGES) for task in ([text("A")], [text("B")], [])} - {None}
+        )
+        == 3
+    )
+
+
 def test_an_images_moving_cache_mark_and_our_own_uuid_dont_count():
     parts = [image("http://a"), image("http://a") | {"cache_control": {"type": "ephemeral"}}]
     assert len({affinity(chat(said("user", [part]))) for part in parts * 2}) == 1
