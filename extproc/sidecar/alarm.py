@@ -1,6 +1,7 @@
 """Bounds the time of work on the event loop, since no estimate foresees every costly body."""
 
 import signal
+from time import thread_time
 
 
 class TooSlow(Exception):
@@ -8,7 +9,7 @@ class TooSlow(Exception):
 
 
 class Alarm:
-    """Raises TooSlow inside its block once the time is up. The block must be safe to abandon, as the rules are."""
+    """Raises TooSlow inside its block once its CPU time is up. The block must be safe to abandon."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds = seconds
@@ -16,7 +17,7 @@ class Alarm:
         signal.signal(signal.SIGALRM, self._ring)
 
     def __enter__(self) -> None:
-        self._armed = True
+        self._armed, self._deadline = True, thread_time() + self._seconds
         signal.setitimer(signal.ITIMER_REAL, self._seconds)
 
     def __exit__(self, *_: object) -> None:
@@ -24,6 +25,8 @@ class Alarm:
         signal.setitimer(signal.ITIMER_REAL, 0)
 
     def _ring(self, *_: object) -> None:
-        if self._armed:
+        if self._armed and (left := self._deadline - thread_time()) > 0.001:  # a busy host kept us waiting
+            signal.setitimer(signal.ITIMER_REAL, left)
+        elif self._armed:
             self._armed = False
             raise TooSlow

@@ -4,7 +4,6 @@ import json
 import multiprocessing
 import os
 import signal
-import time
 
 import pytest
 
@@ -75,7 +74,9 @@ def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, need
 
 def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatch):
     monkeypatch.setattr(scheduler, "_LOOP_SECONDS", 0.01)
-    monkeypatch.setattr(rules, "RULES", [lambda _: time.sleep(20)])  # in this process only, and it sets no salt
+    monkeypatch.setattr(
+        rules, "RULES", [lambda _: any(False for _ in range(10**8))]
+    )  # in this process only, and it sets no salt
 
     async def run():
         subject = scheduler.Scheduler(SECRET)
