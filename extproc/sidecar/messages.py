@@ -45,7 +45,7 @@ def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
     _set(mutation, decision.set_headers)
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
-    reply.dynamic_metadata.fields[NAMESPACE].struct_value.update(decision.marker)
+    _mark(reply, decision.marker)
     if decision.body is None:
         return reply.SerializeToString()
     _set(mutation, {"content-length": str(len(decision.body))})
@@ -65,8 +65,7 @@ def refusal_reply(refusal: Refusal, path: bytes, identity: Identity | None) -> b
     reply = _own_reply(refusal.status, refusal.as_json(path), refusal.reason, identity)
     extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status, {})
     _set(reply.immediate_response.headers, extra)
-    # This tells local_reply_config to leave the body alone.
-    reply.dynamic_metadata.fields[NAMESPACE].struct_value["refused"] = True
+    _mark(reply, {"refused": True})  # tells local_reply_config to leave the body alone
     return reply.SerializeToString()
 
 
@@ -80,8 +79,14 @@ def _own_reply(status: int, body: bytes, reason: str, identity: Identity | None)
     response = reply.immediate_response
     response.status.code, response.body, response.details = status, body, f"saltgate_{reason}"
     _set(response.headers, {"content-type": "application/json"})
-    reply.dynamic_metadata[NAMESPACE] = identity.for_the_marker() if identity else {}
+    _mark(reply, identity.for_the_marker() if identity else {})
     return reply
+
+
+def _mark(reply: wire.ProcessingResponse, values: Mapping[str, str | bool]) -> None:
+    fields = reply.dynamic_metadata.fields[NAMESPACE].struct_value.fields
+    for name, value in values.items():
+        setattr(fields[name], "string_value" if isinstance(value, str) else "bool_value", value)
 
 
 def _set(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
