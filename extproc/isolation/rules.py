@@ -20,7 +20,7 @@ _DROPPED = (
 )
 _STORE_NOTHING: dict[str, object] = {
     "xkv_store": False,  # the ADP connector
-    "max_offload_tokens": 0,  # OffloadingConnector and MooncakeStoreConnector
+    "max_offload_tokens": 0,  # OffloadingConnector, and MooncakeStoreConnector in vLLM 0.35 but not in 0.32
     "lmcache.max_offload_tokens": 0,  # LMCacheMPConnector
     "lmcache.skip_save": True,  # LMCacheConnectorV1
 }

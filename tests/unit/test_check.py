@@ -7,13 +7,14 @@ from click.testing import CliRunner
 
 from extproc.address import Address
 from extproc.audit.check import config as configs
-from extproc.audit.check import connector, run
+from extproc.audit.check import run
 from extproc.audit.check.rules import RULES
 from extproc.cli import main
 from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, saltgate
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
+from tests.unit.test_check_connectors import CONNECTORS
 
 SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").iterdir())]
 # The examples leave these settings to envoy/envoy.yaml.
@@ -26,10 +27,9 @@ JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
 
 @pytest.fixture
 def rules(tmp_path):
-    def found(config, clusters=(), kv=None):
+    def found(config, clusters=()):
         (tmp_path / "envoy.yaml").write_bytes(config.dump())
-        connectors = connector.parse(json.dumps(kv)) if kv else ()
-        return {finding.rule for finding in run.check(configs.load(tmp_path / "envoy.yaml"), clusters, connectors)}
+        return {finding.rule for finding in run.check(configs.load(tmp_path / "envoy.yaml"), clusters)}
 
     return found
 
@@ -317,28 +317,6 @@ CONFIGS = [
 ]
 
 
-def adp(**extra):
-    return {"kv_connector": "FusIOnXConnector", "kv_connector_extra_config": extra}
-
-
-def multi(*connectors):
-    return {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": connectors}}
-
-
-IGNORING = ("LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector")
-CONNECTORS = [
-    *(("connector-ignores-salt", {"kv_connector": name}) for name in IGNORING),
-    ("connector-ignores-salt", multi({"kv_connector": "OffloadingConnector"}, {"kv_connector": "ExampleConnector"})),
-    ("unknown-connector", {"kv_connector": "NixlConnector"}),
-    ("key-namespace", adp(require_cache_salt=True, key_namespace="é" * 33)),
-    ("require-cache-salt", adp()),
-    ("unsalted-route route-wider", adp(require_cache_salt=True), "public-and-private"),
-    ("route-wider", adp(), "public-and-private"),
-    ("", adp(require_cache_salt=True, key_namespace="x" * 64)),
-    ("", {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}),
-]
-
-
 def invoke(*words):
     return CliRunner().invoke(main, ["check", *map(str, words)], catch_exceptions=False)
 
@@ -360,12 +338,6 @@ def test_a_config_gets_exactly_its_findings(rules, case):
     config = start(*example)
     edit(config)
     assert rules(config) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
-
-
-@pytest.mark.parametrize("case", CONNECTORS, ids=lambda case: case[0] or "sound")
-def test_a_connector_gets_exactly_its_findings(rules, case):
-    expected, kv, *example = case
-    assert rules(start(*example), kv=kv) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
 
 
 def test_the_example_with_two_models_has_affinity(rules):

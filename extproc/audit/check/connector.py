@@ -9,19 +9,34 @@ from extproc.audit.check.rules import Finding, found
 from extproc.audit.check.ways import Way
 from extproc.isolation.scope import Scope
 
-_IGNORE_THE_SALT = ("LMCacheConnectorV1", "HF3FSKVConnector", "ExampleConnector")
-_KEEP_THE_SALT = ("LMCacheMPConnector", "OffloadingConnector", "MooncakeStoreConnector")
+_IGNORE_THE_SALT = ("HF3FSKVConnector", "ExampleConnector")
+_NEED_THE_TAG = ("LMCacheConnectorV1", "LMCacheConnectorV1Dynamic")
+_ONLY_TRANSFER = ("NixlConnector", "NixlPullConnector", "NixlPushConnector", "MooncakeConnector")
 _ADP = "FusIOnXConnector"
+_BUILT_IN = (
+    *("LMCacheMPConnector", "OffloadingConnector", "MooncakeStoreConnector"),
+    *("SimpleCPUOffloadConnector", "UMBPStoreConnector", "LMCacheConnectorV1", *_ONLY_TRANSFER),
+)
+_KNOWN = {
+    *((name, None) for name in (*_BUILT_IN, _ADP)),
+    ("LMCacheMPConnector", "lmcache.integration.vllm.lmcache_mp_connector"),
+    ("LMCacheConnectorV1Dynamic", "lmcache.integration.vllm.lmcache_connector_v1"),
+    (_ADP, "xkv_vllm_connector.fusionx_connector"),
+}
+"""Each name with its module path. vLLM prefers the path, so under another one the name says nothing."""
+_MODES_WITHOUT_TAGS = ("lmcache.use_layerwise", "lmcache.enable_blending")
 
 
 class Connector(msgspec.Struct):
     kv_connector: str
     kv_connector_module_path: str | None = None
     kv_connector_extra_config: dict[str, Any] = {}
+    behind_proxy: bool = False
+    """Whether it stands beside a connector that needs a proxy to write kv_transfer_params. `parse` sets it."""
 
     @property
     def parts(self) -> list["Connector"]:
-        if self.kv_connector != "MultiConnector":
+        if self.kv_connector != "MultiConnector" or self.kv_connector_module_path is not None:
             return [self]
         inner = msgspec.convert(self.kv_connector_extra_config.get("connectors"), list[Connector])
         return [part for each in inner for part in each.parts]
@@ -29,9 +44,11 @@ class Connector(msgspec.Struct):
 
 def parse(text: str) -> list[Connector]:
     try:
-        return msgspec.json.decode(text, type=Connector).parts
+        parts = msgspec.json.decode(text, type=Connector).parts
     except msgspec.DecodeError as error:
         raise ValueError(f"must be the JSON that vLLM gets: {error}") from None
+    proxied = any(each.kv_connector in _ONLY_TRANSFER for each in parts)
+    return [msgspec.structs.replace(each, behind_proxy=proxied) for each in parts]
 
 
 def check(connector: Connector, ways: Sequence[Way]) -> Iterator[Finding]:
@@ -39,8 +56,12 @@ def check(connector: Connector, ways: Sequence[Way]) -> Iterator[Finding]:
     place = f"--kv-transfer-config[{name}]"
     if name in _IGNORE_THE_SALT:
         yield found("connector-ignores-salt", place)
-    elif name != _ADP and (name not in _KEEP_THE_SALT or connector.kv_connector_module_path):
+    elif (name, connector.kv_connector_module_path) not in _KNOWN:
         yield found("unknown-connector", place)
+    elif name in _ONLY_TRANSFER:
+        yield found("transfer-proxy", place)
+    if name in _NEED_THE_TAG:
+        yield from _lmcache_v1(connector, ways, place)
     namespace = extra.get("key_namespace") or ""
     if not isinstance(namespace, str) or len(namespace.encode()) > 64:
         yield found("key-namespace", place)
@@ -50,3 +71,19 @@ def check(connector: Connector, ways: Sequence[Way]) -> Iterator[Finding]:
             yield from (found("unsalted-route", way.route.place) for way in unsalted)
         elif not unsalted:
             yield found("require-cache-salt", place)
+
+
+def _lmcache_v1(connector: Connector, ways: Sequence[Way], place: str) -> Iterator[Finding]:
+    # A route at scope none counts too: it salts for a tenant or a client that asks for a narrower scope.
+    untagged = [way.route.place for way in ways if way.settings().connector != "lmcache-v1"]
+    modes = [connector.kv_connector_extra_config.get(name) for name in _MODES_WITHOUT_TAGS]
+    if untagged:
+        yield found("connector-ignores-salt", place, f"{untagged[0]} lacks saltgate-connector: lmcache-v1.")
+    elif any(mode is True for mode in modes):
+        yield found("lmcache-mode", place)
+    elif any(mode is not False for mode in modes):
+        yield found("unknown-lmcache-mode", place)
+    elif connector.behind_proxy:
+        yield found("unknown-connector", place, "The proxy between prefill and decode may overwrite the tag.")
+    else:
+        yield found("lmcache-storage", place)

@@ -104,6 +104,10 @@ _ERRORS = {
         "This connector keys blocks by tokens alone, so tenants hit each other's prompts whatever the salt.",
         "Use one that keeps the salt: LMCacheMPConnector, OffloadingConnector or MooncakeStoreConnector.",
     ),
+    "lmcache-mode": (
+        "In layerwise and blending mode, LMCache stores blocks without saltgate's tag.",
+        "Set lmcache.use_layerwise and lmcache.enable_blending to false, or use LMCacheMPConnector.",
+    ),
     "key-namespace": ("The connector takes text of at most 64 bytes as key_namespace.", "Shorten it."),
 }
 
@@ -125,6 +129,10 @@ _UNPROVEN = {
     "unknown-path": (
         "This may reach vLLM without saltgate.",
         "Remove it, or show that vLLM's address is out of its reach.",
+    ),
+    "unknown-lmcache-mode": (
+        "LMCache's own file or variables may turn on layerwise or blending mode, which lose saltgate's tag.",
+        "Set lmcache.use_layerwise and lmcache.enable_blending to false in kv_connector_extra_config.",
     ),
     "unknown-connector": (
         "It isn't known whether this connector keeps the salt.",
@@ -208,6 +216,14 @@ _WARNINGS = {
     "not-loopback": (
         "Whoever reaches the admin port controls Envoy, and whoever reaches the sidecar can ask for any salt.",
         "Use loopback or a unix socket, or close the port to all but Envoy.",
+    ),
+    "lmcache-storage": (
+        "The tag is in LMCache's keys, but the config doesn't show whether its storage backend uses the whole key.",
+        "Run `saltgate verify` with --save, restart vLLM, and run it with --resume.",
+    ),
+    "transfer-proxy": (
+        "This connector moves one request's blocks, steered by a proxy that check can't see.",
+        "Put that proxy after saltgate, and run `saltgate verify` to see that it passes the salt on.",
     ),
     "require-cache-salt": (
         "A request that reaches vLLM without a salt would read and write the shared external cache.",
