@@ -74,7 +74,7 @@ def _steer_connectors(draft: Draft) -> None:
             raise Refusal(
                 400, "untagged", "This service's cache can't keep a pooling request or a beam search private."
             )
-        params["lmcache.tag.saltgate"] = draft.secret.keyed("lmcache", draft.salt).hex()
+        params["lmcache.tag.saltgate"] = draft.secret.keyed("lmcache", draft.salt)[:16].hex()
     if params and carried and beam_search is not True:
         draft.body["kv_transfer_params"] = params
 
