@@ -28,13 +28,13 @@ test-compose: .venv/has-dev  ## docker-compose.yml, on your Docker engine or a p
 test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
 	.ci/with-conda 'kubernetes-server kubernetes-client etcd kustomize' $(BIN)/pytest -v tests/kubernetes
 
-.PHONY: test-rules usage-example
+.PHONY: test-rules examples
 test-rules:  ## deploy/prometheus, with promtool
 	.ci/with-promtool promtool check rules --lint-fatal deploy/prometheus/rules.yaml
 	.ci/with-promtool promtool test rules deploy/prometheus/rules_test.yaml
 
-usage-example: .venv/has-dev  ## after a change to envoy/envoy.yaml or extproc/local/usage.yaml
-	$(BIN)/python -m extproc.local.usage > envoy/examples/usage.yaml
+examples: .venv/has-dev  ## after a change to envoy/envoy.yaml or extproc/local/usage.yaml
+	$(BIN)/python -m extproc.local.examples envoy/examples
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL names a running one
 	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet')

@@ -2,7 +2,7 @@
 # Prometheus scrapes http://127.0.0.1:9902/stats/prometheus, which shows every tenant's name and use.
 #
 # It adds the filter saltgate.usage, the logger envoy.access_loggers.stats, the listener metrics and the cluster
-# envoy_admin. `make usage-example` writes this file. The comments are in envoy/envoy.yaml and
+# envoy_admin. `make examples` writes this file. The comments are in envoy/envoy.yaml and
 # extproc/local/usage.yaml.
 admin:
   address:

@@ -152,10 +152,13 @@ def up(
 @option("--external-cache", type=PATH, help="A folder for a cache tier that outlives a restart.")
 @option("--require-cache-salt", is_flag=True, help="Keep requests without a salt out of that tier.")
 @option("--key-namespace", default="", help="Keeps engines that share the folder apart.")
-def stand_in(listen: Address, external_cache: Path | None, require_cache_salt: bool, key_namespace: str) -> None:
-    """Run the stand-in engine: no model, only a model of vLLM's prefix cache."""
+@option("--store-responses", is_flag=True, help="Keep Responses in memory, as vLLM does with its store on.")
+def stand_in(
+    listen: Address, external_cache: Path | None, require_cache_salt: bool, key_namespace: str, store_responses: bool
+) -> None:
+    """Run the stand-in engine: no model, only a model of vLLM's caches."""
     with extra("standin"):
         from extproc.local.standin import cache, engine, server
 
     external = cache.ExternalTier(external_cache, require_cache_salt, key_namespace) if external_cache else None
-    server.serve(engine.Engine(external=external), listen)
+    server.serve(engine.Engine(external=external, stores_responses=store_responses), listen)

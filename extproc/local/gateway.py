@@ -130,7 +130,9 @@ class Gateway(ExitStack):
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             hosts = self.admin.get("/clusters").text
-            if all(line in hosts for line in lines) and "/failed_active_hc" not in hosts:
+            clusters = set(re.findall(r"^(vllm|vllm-pinned)::", hosts, re.MULTILINE))
+            rows = (rf"^{name}::.*{re.escape(line)}" for name in clusters for line in lines)
+            if all(re.search(row, hosts, re.MULTILINE) for row in rows) and "/failed_active_hc" not in hosts:
                 return
             time.sleep(0.05)
 

@@ -10,9 +10,12 @@ from pathlib import Path
 
 from extproc import tenants
 from extproc.address import Address
+from extproc.isolation.endpoints import STORED_RESPONSES
+from extproc.isolation.settings import PREFIX, Settings
 from extproc.local import demo, usage
 from extproc.local.gateway import Gateway, find_envoy, fit_to_envoy
 from extproc.local.listener import EnvoyConfig
+from extproc.local.pinning import pin_responses
 from extproc.local.renewal import require_pair
 from extproc.local.state import DEMO_TENANTS, State
 from extproc.local.upstream import Upstream
@@ -87,7 +90,8 @@ def _check(options: Options) -> None:
 def _start(gateway: Gateway, options: Options) -> None:
     state = options.state
     demo_keys = {tenant: state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
-    upstreams = options.upstreams or [gateway.start_stand_in()]
+    stores = STORED_RESPONSES in Settings().override((PREFIX + k, v) for k, v in options.settings.items()).open
+    upstreams = options.upstreams or [gateway.start_stand_in(*["--store-responses"] * stores)]
     flags = [
         *(("--admin", options.admin) if options.admin else ()),
         *["--metrics-by-tenant"] * options.metrics_by_tenant,
@@ -97,6 +101,8 @@ def _start(gateway: Gateway, options: Options) -> None:
     fit_to_envoy(config)
     config.set_upstream(*upstreams)
     config.set_settings(options.settings)
+    if stores:  # even with one upstream, whose name may stand for several replicas
+        pin_responses(config)
     if options.usage:
         usage.count_usage(config, _numeric(options.usage), gateway.admin_address)
     gateway.start_envoy(config, _numeric(options.address), options.pair)

@@ -1,6 +1,5 @@
-"""Has Envoy count tokens by tenant and model. `python -m extproc.local.usage` prints envoy/examples/usage.yaml."""
+"""Has Envoy count tokens by tenant and model."""
 
-import json
 import re
 import subprocess
 from importlib import resources
@@ -11,16 +10,6 @@ from extproc.address import Address
 from extproc.local.gateway import find_envoy
 from extproc.local.listener import EnvoyConfig, _address
 from extproc.problem import Problem
-
-_EXAMPLE_ADDRESS = Address("127.0.0.1", 9902)
-_EXAMPLE_NOTE = f"""\
-# envoy/envoy.yaml, with tokens counted by tenant and model. It needs Envoy 1.40. See "Usage" in docs/fleet.md.
-# Prometheus scrapes http://{_EXAMPLE_ADDRESS}/stats/prometheus, which shows every tenant's name and use.
-#
-# It adds the filter saltgate.usage, the logger envoy.access_loggers.stats, the listener metrics and the cluster
-# envoy_admin. `make usage-example` writes this file. The comments are in envoy/envoy.yaml and
-# extproc/local/usage.yaml.
-"""
 
 
 def require_stats_logger() -> None:
@@ -42,20 +31,3 @@ def count_usage(config: EnvoyConfig, address: Address, admin: Address | None = N
     endpoint = {"address": _address(admin) if admin else config.bootstrap["admin"]["address"]}
     blocks["cluster"]["load_assignment"]["endpoints"] = [{"lb_endpoints": [{"endpoint": endpoint}]}]
     static["clusters"].append(blocks["cluster"])
-
-
-class _Dumper(yaml.SafeDumper):
-    def represent_scalar(self, tag: str, value: str, style: str | None = None) -> yaml.ScalarNode:
-        """Scripts keep their lines."""
-        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
-
-
-def example() -> str:
-    config = EnvoyConfig()
-    count_usage(config, _EXAMPLE_ADDRESS)
-    unshared = json.loads(json.dumps(config.bootstrap))
-    return _EXAMPLE_NOTE + yaml.dump(unshared, Dumper=_Dumper, sort_keys=False, width=200)
-
-
-if __name__ == "__main__":
-    print(example(), end="")

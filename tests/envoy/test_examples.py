@@ -13,6 +13,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from extproc.address import Address
 from extproc.local import certs
 from extproc.local.child import free_port
+from extproc.local.examples import examples
 from extproc.local.gateway import find_envoy
 from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, eventually, salt_of
@@ -247,3 +248,16 @@ def test_usage(own_envoy):
     tokens = site.post().json()["usage"]["completion_tokens"]
     line = f'envoy_saltgate_completion_tokens_total{{tenant="acme",model="stand-in"}} {tokens}\n'
     eventually(lambda: line in httpx.get(f"http://127.0.0.1:{port}/stats/prometheus", trust_env=False).text)
+
+
+def test_stored_responses(own_envoy):
+    config, engine = example("stored-responses"), own_envoy.start_recorder()
+    config.point("vllm-pinned", [engine.address])
+    site = own_envoy.open(config)
+    assert site.passed("/v1/responses", {"input": "x", "store": False}).salt == salt_of("v1|prod|tenant|acme")
+    assert site.post("/v1/responses", {"input": "x"}).status_code == 200
+    assert (engine.one().salt, site.engine.take()) == (salt_of("v1|prod|tenant|acme"), [])
+
+
+def test_the_generated_examples_are_current():
+    assert {name: (EXAMPLES / name).read_text() for name in examples()} == examples(), "Run `make examples`."

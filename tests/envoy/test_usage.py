@@ -138,10 +138,6 @@ def or_refused(test):
     return run
 
 
-def test_the_example_is_current():
-    assert EXAMPLE.read_text() == usage.example(), "Run `make usage-example`."
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", APIS)
 @or_refused

@@ -286,6 +286,7 @@ CONFIGS = [
     ("no-affinity", lambda c: c.routes[0]["route"].pop("hash_policy")),
     ("no-affinity", action(hash_policy=[{"header": {"header_name": "authorization"}}])),
     ("no-affinity", round_robin()),
+    ("unpinned-responses", lambda c: c.set_settings({"open": "stored_responses"})),
     ("no-affinity", round_robin(type="EDS", load_assignment=None)),
     ("no-affinity", both(round_robin(type="STATIC"), at("127.0.0.1", "127.0.0.2"))),
     ("no-affinity", lambda c: c.cluster("vllm").update(load_balancing_policy=typed_balancer("random", "Random"))),
@@ -366,3 +367,33 @@ def test_the_command_gives_place_danger_and_fix_and_exits_1(tmp_path):
 def test_a_file_that_is_no_envoy_config_is_not_sound():
     result = invoke(ROOT / "tests/cases/state-v1/tenants.yaml")
     assert (result.exit_code, "neither an Envoy bootstrap" in result.stderr) == (1, True)
+
+
+def pinned_retry(c):
+    c.routes[0]["route"]["retry_policy"] = c.routes[1]["route"]["retry_policy"]
+
+
+def pinned_balancer(**fields):
+    return lambda c: c.cluster("vllm-pinned").update(fields)
+
+
+BOUNDED = {"healthy_panic_threshold": {"value": 1}, "consistent_hashing_lb_config": {"hash_balance_factor": 200}}
+STORING = [
+    ("", lambda c: None),
+    ("unpinned-responses", lambda c: c.routes.pop(0)),
+    ("unpinned-responses", lambda c: c.routes.reverse()),
+    ("unpinned-responses", lambda c: c.routes[0]["match"].update(prefix="/v1/responses/")),
+    ("unpinned-responses", lambda c: c.routes[0]["route"].update(cluster="vllm")),
+    ("unpinned-responses", pinned_retry),
+    ("unpinned-responses", pinned_balancer(common_lb_config=BOUNDED)),
+    ("unpinned-responses no-affinity", pinned_balancer(lb_policy="ROUND_ROBIN")),
+    ("unpinned-responses marker-route-unused", lambda c: c.ext_proc.pop("route_cache_action")),
+    ("", lambda c: (c.routes.pop(0), c.point("vllm", [Address("127.0.0.1", 8000)]))),
+]
+
+
+@pytest.mark.parametrize(("expected", "edit"), STORING)
+def test_stored_responses_on_a_fleet_must_be_pinned(rules, expected, edit):
+    config = start("stored-responses")
+    edit(config)
+    assert rules(config) == set(expected.split())

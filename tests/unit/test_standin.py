@@ -1,9 +1,11 @@
 import asyncio
 
 import pytest
+from aiohttp.test_utils import TestClient, TestServer
 
 from extproc.local.standin.cache import ExternalTier
 from extproc.local.standin.engine import Engine, Job
+from extproc.local.standin.server import make_app
 from extproc.problem import Problem
 
 TOKENS = [str(number) for number in range(50)]
@@ -41,3 +43,56 @@ def test_a_key_namespace_keeps_deployments_apart(restarted):
     assert [cached(restarted(key_namespace=name)) for name in ("x", "y", "x")] == [0, 0, 48]
     with pytest.raises(Problem, match="64 bytes"):
         restarted(key_namespace="é" * 33)
+
+
+def converse(engine, talk):
+    async def run():
+        async with TestClient(TestServer(make_app(engine))) as client:
+
+            async def post(path="/v1/responses", **body):
+                reply = await client.post(path, json=body)
+                return await reply.json() if reply.ok else reply.status
+
+            await talk(post)
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize(("on", "store"), [(True, True), (True, False), (False, True)])
+def test_a_response_is_kept_only_with_the_store_on_and_for_anyone(on, store):
+    async def talk(post):
+        assert (await post(input="x", request_id="resp_1", store=store, cache_salt="a"))["id"] == "resp_1"
+        assert (await post(input="x", previous_response_id="resp_1", cache_salt="b") != 404) == (on and store)
+        assert (await post(input="x", background=True, store=store) != 400) == (on and store)
+
+    converse(Engine(0, 0, stores_responses=on), talk)
+
+
+def test_an_images_key_is_in_the_prefix_and_its_bytes_are_no_tokens():
+    async def talk(post):
+        async def usage(url, **more):
+            content = [{"type": "input_image", "image_url": url, **more}, {"type": "input_text", "text": "a " * 50}]
+            found = (await post(input=[{"content": content}]))["usage"]
+            return found["input_tokens"], found["input_tokens_details"]["cached_tokens"] > 0
+
+        seen = [await usage("data:,a"), await usage("data:," + "b" * 9999), await usage("data:,a")]
+        seen += [await usage("data:,a", uuid="u"), await usage("data:,c", uuid="u")]
+        assert seen == [(seen[0][0], hit) for hit in (False, False, True, False, True)]
+
+    converse(Engine(0, 0, media_seconds=0), talk)
+
+
+def test_messages_ignores_uuids():
+    class Counting(Engine):
+        spent = 0
+
+        async def spend(self, seconds):
+            self.spent += seconds
+
+    async def talk(post):
+        for data, uuid, spent in (("a", "u", 1), ("a", "v", 1), ("b", "u", 2)):
+            part = {"type": "image", "source": {"type": "base64", "data": data}, "uuid": uuid}
+            await post("/v1/messages", messages=[{"content": [part]}], cache_salt=uuid)
+            assert engine.spent == spent
+
+    converse(engine := Counting(0, 0, media_seconds=1), talk)

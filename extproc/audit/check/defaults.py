@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import timedelta
 
+from extproc.audit.check.matching import only_pinned
 from extproc.audit.check.rules import Finding, found
 from extproc.audit.check.view import View
 from extproc.audit.check.ways import Way
@@ -67,7 +68,8 @@ def _edge(way: Way) -> Iterator[Finding]:
     if "x-envoy-upstream-service-time" not in removed and not suppressed:
         yield found("service-time", host.place)
     policy = way.route.route.retry_policy or host.retry_policy
-    if not {"connect-failure", "5xx", "gateway-error"} & {word.strip() for word in policy.retry_on.split(",")}:
+    retries = {"connect-failure", "5xx", "gateway-error"} & {word.strip() for word in policy.retry_on.split(",")}
+    if not retries and not only_pinned(way.route):
         yield found("no-replica-retry", way.route.route.place)
 
 

@@ -2,13 +2,15 @@
 
 import ipaddress
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from extproc.audit.check.defaults import addresses
-from extproc.audit.check.matching import reads_marker
+from extproc.audit.check.matching import reads_marker, takes_pinned
 from extproc.audit.check.rules import Finding, found
 from extproc.audit.check.view import View
 from extproc.audit.check.ways import Filter, Way, running
 from extproc.isolation.affinity import HEADER
+from extproc.isolation.endpoints import STORED_RESPONSES
 
 
 def affinity(way: Way, clusters: Sequence[View]) -> Iterator[Finding]:
@@ -23,6 +25,25 @@ def affinity(way: Way, clusters: Sequence[View]) -> Iterator[Finding]:
             typed and typed[0].mentions(HEADER)
         ):
             yield found("no-affinity", way.route.route.place, f"It does not hash on {HEADER}.")
+
+
+def pinning(way: Way, clusters: Sequence[View]) -> Iterator[Finding]:
+    if STORED_RESPONSES not in way.settings().open:
+        return
+    host, action = way.layers[1], way.route.route
+    earlier = takewhile(lambda route: route.place != way.route.place, host.routes)
+    if way.matches_twice and any(takes_pinned(route, way.route) for route in earlier):
+        return
+    for cluster in clusters:
+        if cluster.name != way.cluster or not _is_fleet(cluster):
+            continue
+        retries = action.retry_policy or host.retry_policy
+        if cluster.has_anywhere("hash_balance_factor"):
+            yield found("unpinned-responses", way.route.place, "Its cluster passes requests on under load.")
+        elif retries.retry_host_predicate or retries.retry_priority:
+            yield found("unpinned-responses", way.route.place, "It retries on another replica.")
+        elif any(affinity(way, [cluster])):
+            yield found("unpinned-responses", way.route.place, "It has no affinity.")
 
 
 def _is_fleet(cluster: View) -> bool:

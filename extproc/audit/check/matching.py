@@ -20,6 +20,21 @@ def needs_marker(route: View) -> bool:
     )
 
 
+def only_pinned(route: View) -> bool:
+    return any(map(_is_pinned, route.match.dynamic_metadata))
+
+
+def takes_pinned(earlier: View, route: View) -> bool:
+    """Whether `earlier` is sure to take every pinned request that `route` would."""
+    pins = only_pinned(earlier) and all(map(_is_pinned, earlier.match.dynamic_metadata))
+    return pins and _covers(earlier.match, route.match, but="dynamic_metadata")
+
+
+def _is_pinned(matcher: View) -> bool:
+    named = matcher.filter == NAMESPACE and [step.key for step in matcher.path] == ["pinned"]
+    return named and not matcher.invert and bool(matcher.value.bool_match or matcher.value.present_match)
+
+
 def _needs_value(matcher: View) -> bool:
     if matcher.or_match:
         return all(map(_needs_value, matcher.or_match.value_matchers))
@@ -60,12 +75,13 @@ def _overlap(one: View, other: View) -> bool:
     return a == b if short.path else b.startswith(a)
 
 
-def _covers(wide: View, narrow: View) -> bool:
-    """Whether `wide` is sure to take every request that `narrow` takes."""
-    if not wide.given.keys() <= set(_PATHS):
+def _covers(wide: View, narrow: View, but: str = "") -> bool:
+    """Whether `wide` is sure to take every request that `narrow` takes, leaving the condition `but` aside."""
+    given = {name: value for name, value in wide.given.items() if name != but}
+    if not given.keys() <= set(_PATHS):
         return False
     if wide.has("prefix") and wide.prefix in ("", "/"):
         return True
     if narrow.case_sensitive is False:
         return False
-    return wide.given.items() <= narrow.given.items() or bool(wide.prefix and _start(narrow).startswith(wide.prefix))
+    return given.items() <= narrow.given.items() or bool(wide.prefix and _start(narrow).startswith(wide.prefix))

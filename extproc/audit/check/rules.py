@@ -175,6 +175,10 @@ _WARNINGS = {
         "With several replicas, the turns of one conversation go to different ones, and miss the cache.",
         "Copy the route's hash_policy and the cluster's lb_policy and common_lb_config from envoy/envoy.yaml.",
     ),
+    "unpinned-responses": (
+        "A request for a stored response can go to a replica that doesn't have it, and gets a 404 there.",
+        "Copy route_cache_action, the route on pinned and its cluster from envoy/examples/stored-responses.yaml.",
+    ),
     "no-replica-retry": (
         "A request fails when one replica takes no connection, though another could serve it.",
         "Give the route the retry_policy from envoy/envoy.yaml.",

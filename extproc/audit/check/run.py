@@ -47,6 +47,7 @@ def _findings(config: Config, named: Sequence[str], connectors: Sequence[connect
     yield from (found("unknown-path", way.route.place, "The cluster varies.") for way in guarded if way.cluster is None)
     yield from (finding for way in guarded for rule in _ON_EACH_WAY for finding in rule(way))
     yield from (finding for way in guarded for finding in fleet.affinity(way, config.clusters))
+    yield from (finding for way in guarded for finding in fleet.pinning(way, config.clusters))
     yield from sources.namespaces(guarded)
     for cluster in config.clusters:
         yield from _cluster(cluster, engines, sidecars)

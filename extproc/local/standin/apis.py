@@ -103,10 +103,10 @@ class Response(Reply):
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": self.prompt_tokens + len(self.words),
         }
-        return self._response("completed") | {"output": [self._item("completed", [self._part()])], "usage": usage}
+        return self.head("completed") | {"output": [self._item("completed", [self._part()])], "usage": usage}
 
     def opening(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response("in_progress"))
+        yield self._event("created", response=self.head("in_progress"))
         yield self._event("output_item.added", output_index=0, item=self._item("in_progress", []))
         yield self._text_event("content_part.added", part=self._part())
 
@@ -119,8 +119,13 @@ class Response(Reply):
         yield self._event("output_item.done", output_index=0, item=self._item("completed", [self._part()]))
         yield self._event("completed", response=self.whole())
 
-    def _response(self, status: str) -> Json:
-        head = {"id": f"resp_{self.id}", "object": "response", "created_at": int(time.time()), "model": MODEL}
+    @property
+    def response_id(self) -> str:
+        return str(self.request.get("request_id") or f"resp_{self.id}")
+
+    def head(self, status: str) -> Json:
+        """The response without its output."""
+        head = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "model": MODEL}
         return head | {"status": status, "output": [], "tools": [], "tool_choice": "none", "parallel_tool_calls": True}
 
     def _item(self, status: str, content: list[Json]) -> Json:

@@ -1,4 +1,4 @@
-"""What a request costs: a delay for each prompt token that isn't cached, and one for each word of the canned reply."""
+"""What a request costs: a delay for each prompt token or media file that isn't cached, and for each reply word."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import cycle, islice
 
 from extproc.local.standin.cache import BLOCK_TOKENS, ExternalTier, MemoryTier, block_hashes, leading_hits
+from extproc.local.standin.media import Medium
+from extproc.local.standin.store import ResponseStore
 
 MODEL = "stand-in"
 MAX_TOKENS = 131_072
@@ -20,6 +22,7 @@ class Job:
     max_tokens: int
     stream: bool
     xkv_store: bool = True
+    media: tuple[Medium, ...] = ()
 
 
 @dataclass
@@ -28,12 +31,27 @@ class Engine:
     word_seconds: float = 0.02
     memory: MemoryTier = field(default_factory=MemoryTier)
     external: ExternalTier | None = None
+    media_seconds: float = 0.2
+    media: MemoryTier = field(default_factory=MemoryTier)
+    stores_responses: bool = False
+    responses: ResponseStore = field(default_factory=ResponseStore)
+
+    async def spend(self, seconds: float) -> None:
+        """Every cost passes here, so a subclass can put it on a clock of its own."""
+        await asyncio.sleep(seconds)
+
+    async def process_media(self, job: Job) -> None:
+        for medium in job.media:
+            if medium.key not in self.media:
+                await self.spend(self.media_seconds)
+            self.media.store([medium.key])
 
     async def prefill(self, job: Job) -> int | None:
         """The number of cached tokens, or None from an engine that doesn't report it."""
+        await self.process_media(job)
         tiers = self.tiers(job)
         cached = max((leading_hits(hashes, tier) for tier, hashes in tiers), default=0) * BLOCK_TOKENS
-        await asyncio.sleep((len(job.tokens) - cached) * self.prefill_seconds)
+        await self.spend((len(job.tokens) - cached) * self.prefill_seconds)
         for tier, hashes in tiers:
             tier.store(hashes)
         return cached
@@ -47,5 +65,5 @@ class Engine:
 
     async def generate(self, job: Job) -> AsyncIterator[str]:
         for index, word in enumerate(islice(cycle(_REPLY.split()), job.max_tokens)):
-            await asyncio.sleep(self.word_seconds if index else 0)
+            await self.spend(self.word_seconds if index else 0)
             yield f" {word}" if index else word

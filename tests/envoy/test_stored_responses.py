@@ -1,0 +1,205 @@
+"""Stored Responses with real clients, on one stand-in and on a fleet whose replicas fill up under the requests."""
+
+import asyncio
+import ssl
+from contextlib import ExitStack, contextmanager
+
+import agents
+import httpx
+import openai
+import pytest
+from langchain_openai import ChatOpenAI
+
+from extproc.local.child import free_port
+from extproc.local.gateway import fit_to_envoy
+from extproc.local.listener import EnvoyConfig
+from extproc.local.pinning import pin_responses
+from extproc.local.standin.engine import Engine
+from extproc.local.standin.server import make_app
+from extproc.local.upstream import Upstream
+from tests.common import eventually
+from tests.envoy.test_up import add_key, running
+from tests.envoy.test_usage import OLDEST
+from tests.people import KEYS, bearer
+from tests.servers import serving
+from tests.site import Site
+
+ASK = {"model": "stand-in", "max_output_tokens": 3}
+ANSWER = "This is the"
+KEY = {"prompt_cache_key": "one conversation"}  # so that the load and the tests aim at one replica
+
+
+class Replica(Engine):
+    """A prompt with the word `hold` stops after its first word, for as long as that word is in `held`."""
+
+    def __init__(self, held):
+        super().__init__(0, 0, stores_responses=True)
+        self.held, self.jobs = held, 0
+
+    async def generate(self, job):
+        self.jobs += 1
+        async for word in super().generate(job):
+            yield word
+            while not self.held.isdisjoint(job.tokens):
+                await asyncio.sleep(0.02)
+
+
+class Stores(Site):
+    def start_all(self, replicas, pin=True):
+        self.held = set()
+        self.engines = [Replica(self.held) for _ in range(replicas)]
+        urls = [f"http://127.0.0.1:{self.enter_context(serving(make_app(each)))}" for each in self.engines]
+        upstreams, config = list(map(Upstream.parse, urls)), EnvoyConfig()
+        fit_to_envoy(config)
+        config.set_upstream(*upstreams)
+        config.set_settings({"open": "stored_responses"})
+        if pin:
+            pin_responses(config)
+        self.open(config, urls).await_replicas(upstreams, seconds=60)
+        return self
+
+    @contextmanager
+    def holding(self, word):
+        self.held.add(word)
+        try:
+            yield
+        finally:
+            self.held.remove(word)
+
+    @contextmanager
+    def loaded(self):
+        """Streams that stay open, pinned and not, fill the replica of acme's KEY. Yields how many each replica got."""
+        before = [engine.jobs for engine in self.engines]
+        with ExitStack() as streams, self.holding("load"):
+            for store in (False, True):
+                for _ in range(8):
+                    body = {"input": "load", "stream": True, "store": store, **KEY}
+                    stream = self.client.stream("POST", "/v1/responses", json=body, headers=bearer("acme"))
+                    assert streams.enter_context(stream).status_code == 200
+            eventually(lambda: sum(engine.jobs for engine in self.engines) == sum(before) + 16)
+            yield [engine.jobs - old for engine, old in zip(self.engines, before, strict=True)]
+
+    def sdk(self, who, http2=False):
+        http = self.enter_context(openai.DefaultHttpxClient(verify=self.tls(), trust_env=False, http2=http2))
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEYS[who], http_client=http, max_retries=0)
+
+
+@pytest.fixture(scope="module", params=[1, 4], ids=["one replica", "loaded fleet"])
+def stores(request, tmp_path_factory, shared_site):
+    with Stores(tmp_path_factory.mktemp("stores")) as site:
+        site.sidecar_addresses = shared_site.sidecar_addresses
+        yield site.start_all(request.param)
+
+
+@contextmanager
+def not_found():
+    with pytest.raises(openai.NotFoundError) as caught:
+        yield
+    assert caught.value.code == "response_not_found"  # the sidecar's word, not the engine's
+
+
+@pytest.mark.parametrize("version", ["HTTP/1.1", "HTTP/2"])
+def test_only_the_owner_continues_retrieves_and_cancels(stores, version):
+    owner, other = (stores.sdk(who, version == "HTTP/2").responses for who in ("acme", "globex"))
+    with stores.holding("slow"):
+        first = owner.create(input="Hello", **ASK, **KEY)
+        slow = owner.create(input="slow", background=True, **ASK, **KEY)
+        eventually(lambda: any(each.responses[slow.id].events for each in stores.engines if slow.id in each.responses))
+        with stores.loaded():
+            with not_found():
+                other.create(input="Hello", previous_response_id=first.id, **ASK)
+            with not_found():
+                other.retrieve(first.id)
+            with not_found():
+                other.cancel(slow.id)
+            second = owner.create(input="Hello", previous_response_id=first.id, **ASK)
+            assert second.usage.input_tokens == first.usage.total_tokens + first.usage.input_tokens
+            raw = owner.with_raw_response.retrieve(second.id)
+            assert (raw.http_version, raw.parse().output_text) == (version, ANSWER)
+            statuses = [call(slow.id).status for call in (owner.retrieve, owner.cancel, owner.retrieve)]
+            assert statuses == ["queued", "cancelled", "cancelled"]
+
+
+def test_only_the_owner_resumes_a_background_stream(stores):
+    owner, other = (stores.sdk(who).responses for who in ("acme", "globex"))
+    with stores.holding("slow"), owner.create(input="slow", background=True, stream=True, **ASK, **KEY) as stream:
+        events = [next(stream) for _ in range(4)]
+    resume = {"response_id": events[0].response.id, "stream": True, "starting_after": events[-1].sequence_number}
+    with stores.loaded():
+        with not_found():
+            other.retrieve(**resume)
+        events += owner.retrieve(**resume)
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert "".join(getattr(event, "delta", "") for event in events) == events[-1].response.output_text == ANSWER
+
+
+def test_only_the_owner_continues_with_the_agents_sdk(stores):
+    agents.set_tracing_disabled(True)
+
+    async def run(who, **options):
+        http = openai.DefaultAsyncHttpxClient(verify=stores.tls(), trust_env=False)
+        async with openai.AsyncOpenAI(base_url=f"{stores.url}/v1", api_key=KEYS[who], http_client=http) as client:
+            model = agents.OpenAIResponsesModel("stand-in", client)
+            agent = agents.Agent("helper", model=model, model_settings=agents.ModelSettings(extra_body=KEY))
+            return await agents.Runner.run(agent, "Hello", **options)
+
+    first = asyncio.run(run("acme"))
+    with stores.loaded():
+        second = asyncio.run(run("acme", previous_response_id=first.last_response_id))
+        with not_found():
+            asyncio.run(run("globex", previous_response_id=first.last_response_id))
+    assert second.context_wrapper.usage.input_tokens > first.context_wrapper.usage.total_tokens
+
+
+def test_only_the_owner_continues_with_langchain(stores, monkeypatch):
+    monkeypatch.setenv("LANGSMITH_TRACING_V2", "false")
+
+    def chat(who):
+        http = stores.enter_context(openai.DefaultHttpxClient(verify=stores.tls(), trust_env=False))
+        where = {"base_url": f"{stores.url}/v1", "api_key": KEYS[who], "http_client": http}
+        return ChatOpenAI(model="stand-in", use_previous_response_id=True, extra_body=KEY, **where)
+
+    first = chat("acme").invoke("Hello")
+    with stores.loaded():
+        second = chat("acme").invoke(["Hello", first, "Hello"])
+        with not_found():
+            chat("globex").invoke(["Hello", first, "Hello"])
+    assert second.usage_metadata["input_tokens"] > first.usage_metadata["total_tokens"]
+
+
+def test_other_requests_still_leave_a_busy_replica(stores):
+    with stores.loaded() as shares:
+        assert max(shares) > 8
+        assert (max(shares) < 16) == (len(shares) > 1)
+
+
+def test_without_the_pinning_the_same_load_loses_a_response(tmp_path, shared_site):
+    with Stores(tmp_path) as site:
+        site.sidecar_addresses = shared_site.sidecar_addresses
+        owner = site.start_all(4, pin=False).sdk("acme").responses
+        first = owner.create(input="Hello", **ASK, **KEY)
+        assert owner.retrieve(first.id).id == first.id
+        with site.loaded(), ExitStack() as streams, pytest.raises(openai.NotFoundError, match="stand-in"):
+            for _ in range(8):  # the bound rises with the load, so the replica may have room for one or two
+                streams.enter_context(owner.create(input="load", previous_response_id=first.id, stream=True, **ASK))
+
+
+def test_up_turns_the_store_on_and_pins_under_a_prefix_and_with_usage(tmp_path):
+    state, scrape = tmp_path / "state", f"127.0.0.1:{free_port()}"
+    usage = () if OLDEST else ("--usage", "--usage-address", scrape)
+    with running(state, "--open", "stored_responses", "--path-prefix", "/llm", *usage) as up, ExitStack() as stack:
+        http = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=state / "ca.pem"), trust_env=False)
+        client = openai.OpenAI(base_url=f"{up.url}/llm/v1", api_key=add_key(state), http_client=http, max_retries=0)
+        owner, key = stack.enter_context(client).responses, {"authorization": f"Bearer {client.api_key}"}
+        eventually(lambda: http.get(f"{up.url}/llm/v1/responses/none", headers=key).status_code == 404)
+        assert owner.retrieve(owner.create(input="Hello", **ASK).id).output_text == ANSWER
+        if usage:
+            page = f"http://{scrape}/stats/prometheus"
+            eventually(lambda: 'completion_tokens_total{tenant="acme"' in httpx.get(page, trust_env=False).text)
+            counted = 'completion_tokens_total{tenant="acme",model="stand-in"} 3\n'
+            assert counted in httpx.get(page, trust_env=False).text
+    routes = EnvoyConfig((state / "envoy.yaml").read_text()).routes
+    assert [(each["route"]["cluster"], "retry_policy" in each["route"]) for each in routes] == [
+        ("vllm-pinned", False),
+        ("vllm", True),
+    ] * 2
