@@ -73,7 +73,7 @@ class Stores(Site):
         with ExitStack() as streams, self.holding("load"):
             for store in (False, True):
                 for _ in range(8):
-                    body = {"input": "load", "stream": True, "store": store, **KEY}
+                    body = {"input": "load", "stream": True, "store": store, **ASK, **KEY}
                     stream = self.client.stream("POST", "/v1/responses", json=body, headers=bearer("acme"))
                     assert streams.enter_context(stream).status_code == 200
             eventually(lambda: sum(engine.jobs for engine in self.engines) == sum(before) + 16)
@@ -168,7 +168,9 @@ def test_only_the_owner_continues_with_langchain(stores, monkeypatch):
 
 
 def test_other_requests_still_leave_a_busy_replica(stores):
+    first = stores.sdk("acme").responses.create(input="Hello", **ASK, **KEY)
     with stores.loaded() as shares:
+        assert first.id in stores.engines[shares.index(max(shares))].responses
         assert max(shares) > 8
         assert (max(shares) < 16) == (len(shares) > 1)
 

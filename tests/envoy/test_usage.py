@@ -30,7 +30,6 @@ from tests.people import TENANTS, bearer
 from tests.servers import serving
 from tests.site import Site
 
-EXAMPLE = ROOT / "envoy/examples/usage.yaml"
 OLDEST = "/1.36." in subprocess.run([find_envoy(), "--version"], capture_output=True, text=True).stdout
 ODD = 'a.b "c" \\n{d="e"},%REQ(x)% é'
 USAGE = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
