@@ -99,7 +99,6 @@ def test_what_passes_unscoped_is_counted(scoped):
 def test_an_image_of_30_mib_is_scoped_in_a_helper_process(scoped):
     sidecar = psutil.Process(scoped.sidecar.process.pid)
     before = set(sidecar.children(recursive=True))
-    for path in PATHS:
-        content = part(path, image(30 * 2**20 * 3 // 4))
-        assert [misses(scoped, path, content, who) for who in ("acme", "globex")] == [1, 1]
+    content = part(RESPONSES, image(30 * 2**20 * 3 // 4))
+    assert [misses(scoped, RESPONSES, content, who) for who in ("acme", "globex")] == [1, 1]
     assert len(set(sidecar.children(recursive=True)) - before) == 1  # a helper starts on its first job

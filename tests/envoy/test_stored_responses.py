@@ -1,4 +1,4 @@
-"""Stored Responses with real clients, on one stand-in and on a fleet whose replicas fill up under the requests."""
+"""Stored Responses with real clients, on one stand-in and on a fleet where the response's replica is over its bound."""
 
 import asyncio
 import ssl
@@ -30,11 +30,11 @@ KEY = {"prompt_cache_key": "one conversation"}  # so that the load and the tests
 
 
 class Replica(Engine):
-    """A prompt with the word `hold` stops after its first word, for as long as that word is in `held`."""
+    """A reply stops after its first word, for as long as a word of its prompt is in `held`."""
 
-    def __init__(self, held):
+    def __init__(self):
         super().__init__(0, 0, stores_responses=True)
-        self.held, self.jobs = held, 0
+        self.held, self.jobs = set(), 0
 
     async def generate(self, job):
         self.jobs += 1
@@ -46,8 +46,7 @@ class Replica(Engine):
 
 class Stores(Site):
     def start_all(self, replicas, pin=True):
-        self.held = set()
-        self.engines = [Replica(self.held) for _ in range(replicas)]
+        self.engines = [Replica() for _ in range(replicas)]
         urls = [f"http://127.0.0.1:{self.enter_context(serving(make_app(each)))}" for each in self.engines]
         upstreams, config = list(map(Upstream.parse, urls)), EnvoyConfig()
         fit_to_envoy(config)
@@ -60,11 +59,13 @@ class Stores(Site):
 
     @contextmanager
     def holding(self, word):
-        self.held.add(word)
+        for engine in self.engines:
+            engine.held.add(word)
         try:
             yield
         finally:
-            self.held.remove(word)
+            for engine in self.engines:
+                engine.held.discard(word)
 
     @contextmanager
     def loaded(self):
@@ -77,7 +78,12 @@ class Stores(Site):
                     stream = self.client.stream("POST", "/v1/responses", json=body, headers=bearer("acme"))
                     assert streams.enter_context(stream).status_code == 200
             eventually(lambda: sum(engine.jobs for engine in self.engines) == sum(before) + 16)
-            yield [engine.jobs - old for engine, old in zip(self.engines, before, strict=True)]
+            shares = [engine.jobs - old for engine, old in zip(self.engines, before, strict=True)]
+            for engine, share in zip(self.engines, shares, strict=True):
+                if share < max(shares):  # with the others idle, the full one is far over the bound
+                    engine.held.remove("load")
+            eventually(lambda: sum(self.stats(r"^cluster\.vllm.*\.upstream_rq_active$").values()) == max(shares))
+            yield shares
 
     def sdk(self, who, http2=False):
         http = self.enter_context(openai.DefaultHttpxClient(verify=self.tls(), trust_env=False, http2=http2))
@@ -181,9 +187,8 @@ def test_without_the_pinning_the_same_load_loses_a_response(tmp_path, shared_sit
         owner = site.start_all(4, pin=False).sdk("acme").responses
         first = owner.create(input="Hello", **ASK, **KEY)
         assert owner.retrieve(first.id).id == first.id
-        with site.loaded(), ExitStack() as streams, pytest.raises(openai.NotFoundError, match="stand-in"):
-            for _ in range(8):  # the bound rises with the load, so the replica may have room for one or two
-                streams.enter_context(owner.create(input="load", previous_response_id=first.id, stream=True, **ASK))
+        with site.loaded(), pytest.raises(openai.NotFoundError, match="stand-in"):
+            owner.retrieve(first.id)
 
 
 def test_up_turns_the_store_on_and_pins_under_a_prefix_and_with_usage(tmp_path):
