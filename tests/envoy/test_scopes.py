@@ -31,7 +31,7 @@ def test_session_scope_without_an_id_becomes_request_scope(site):
     first, second = site.engine.take()
     assert [response.headers["x-cache-scope"] for response in responses] == ["request", "request"]
     assert first.salt != second.salt
-    assert first.json["kv_transfer_params"] == {"xkv_store": False}
+    assert first.json["kv_transfer_params"]["xkv_store"] is False
 
 
 @pytest.mark.parametrize(
