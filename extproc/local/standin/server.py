@@ -31,16 +31,15 @@ def make_app(engine: Engine) -> web.Application:
         model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "saltgate"}
         return web.json_response({"object": "list", "data": [model]})
 
-    app = web.Application(client_max_size=2 * MAX_BODY_BYTES, middlewares=[_refusals])
+    app = web.Application(client_max_size=2 * MAX_BODY_BYTES)
     app.add_routes([web.get("/health", health), web.get("/v1/models", models)])
-    app.add_routes(web.post(path, partial(_generate, engine)) for path in APIS)
-    app.router.add_get("/v1/responses/{id}", partial(_retrieve, engine))
-    app.router.add_post("/v1/responses/{id}/cancel", partial(_cancel, engine))
+    app.add_routes(web.post(path, partial(_or_refusal, partial(_generate, engine))) for path in APIS)
+    app.router.add_get("/v1/responses/{id}", partial(_or_refusal, partial(_retrieve, engine)))
+    app.router.add_post("/v1/responses/{id}/cancel", partial(_or_refusal, partial(_cancel, engine)))
     return app
 
 
-@web.middleware
-async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+async def _or_refusal(handler: Handler, request: web.Request) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refusal as refusal:
