@@ -22,19 +22,28 @@ def is_on(flag: object) -> bool:
     return flag not in (None, False)
 
 
+# No lambdas in the table: an endpoint is pickled on its way to a helper process.
+def _is_given(value: object) -> bool:
+    return value is not None
+
+
+def _always(_value: object) -> bool:
+    return True
+
+
 STORED_RESPONSES = "stored_responses"
 _CLOSED = f"is not available, because the operator has not opened {STORED_RESPONSES}."
 _NEED_THE_STORE = (
     RefusedField(
         "previous_response_id",
-        lambda value: value is not None,
+        _is_given,
         f"previous_response_id {_CLOSED} Send the whole conversation as input.",
         STORED_RESPONSES,
     ),
     RefusedField("background", is_on, f"background {_CLOSED} Wait for the response, or stream it.", STORED_RESPONSES),
 )
 _PLUGIN_PROMPT = (
-    RefusedField("data", lambda _: True, "data is not available here: a plugin builds that prompt. Send input."),
+    RefusedField("data", _always, "data is not available here: a plugin builds that prompt. Send input."),
 )
 
 _PROMPT = ("messages", "input")

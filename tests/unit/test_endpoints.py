@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 
 from extproc.isolation import endpoints
@@ -28,3 +30,7 @@ def test_a_row_can_state_a_path_with_an_id_and_a_post_without_a_body():
 def test_an_id_is_one_segment_and_the_rest_is_exact(path):
     with pytest.raises(Refusal, match="closed_endpoint"):
         admission(path, has_body=False, path_prefix="/a.b")
+
+
+def test_every_row_can_travel_to_a_helper_process():
+    assert pickle.loads(pickle.dumps(endpoints.ENDPOINTS)) == endpoints.ENDPOINTS
