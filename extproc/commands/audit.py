@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import traceback
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,23 @@ import click
 from extproc.address import Address
 from extproc.commands.options import FILE, PATH, Parsed, extra, option
 from extproc.problem import Problem
+
+
+class Judging(click.Command):
+    """A command whose statuses 0 and 1 are verdicts, so that no failure of its own may end with either."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (Problem, OSError) as problem:
+            raise click.UsageError(str(problem)) from None
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except click.UsageError:
+            raise
+        except Exception:
+            traceback.print_exc()
+            sys.exit(os.EX_SOFTWARE)
 
 
 def _url(text: str) -> str:
@@ -30,7 +48,7 @@ def _key(variable: str) -> str | None:
     return key or None
 
 
-@click.command()
+@click.command(cls=Judging)
 @click.argument("url", type=Parsed(_url))
 @option("--ca", type=FILE, help="The server's CA, in place of the system's.")
 @option("--model", help="The default is the first in /v1/models.")
@@ -42,13 +60,21 @@ def _key(variable: str) -> str | None:
     "--endpoint",
     "endpoints",
     multiple=True,
-    type=click.Choice(["chat", "completions", "responses", "messages"]),
+    type=click.Choice(
+        ["chat", "completions", "responses", "messages", "images", "schemas", "batch", "embeddings", "scoring"]
+    ),
     help="Test only these.",
 )
-@option("--timing", is_flag=True, help="Also time the cases that have counts.")
+@option("--strict", is_flag=True, help="Accept no assumption, and no shared grammar cache.")
+@option("--replicas", type=click.IntRange(1, 1000), help="How many replicas there are. Each must then be seen.")
+@option("--timeout", type=click.FloatRange(0, min_open=True), default=120, help="Seconds for one whole reply.")
+@option("--timing", is_flag=True, help="Time every case in full, also where nothing is in doubt.")
 @option("--trials", type=click.IntRange(15, 1000), default=15, help="Trials in a timing.")
 @option(
-    "--repeats", type=click.IntRange(1, 1000), default=4, help="How often A sends a prompt: at least your replicas."
+    "--repeats",
+    type=click.IntRange(1, 1000),
+    default=4,
+    help="How often A sends a prompt: without audit tenants, at least your replicas.",
 )
 @option(
     "--prompt-words", type=click.IntRange(80, 100_000), default=400, help="A prompt must span several cache blocks."
@@ -72,6 +98,7 @@ def verify(
     cert_b: Path | None,
     cert_colleague: Path | None,
     endpoints: tuple[str, ...],
+    timeout: float,
     as_json: bool,
     report: Path | None,
     **flags: Any,
@@ -80,48 +107,41 @@ def verify(
 
     KEY_COLLEAGUE may hold the key of another user in A's tenant. Exits 0 if isolated, 1 on a leak, 3 if inconclusive.
     """
-    try:
-        with extra("verify"):
-            from extproc.audit.verify import terminal
-            from extproc.audit.verify.apis import APIS
-            from extproc.audit.verify.audit import Options
-            from extproc.audit.verify.target import Caller
+    with extra("verify"):
+        from extproc.audit.verify import terminal
+        from extproc.audit.verify.audit import Options
+        from extproc.audit.verify.target import Caller
 
-            if report:  # the plotting library is slow to load
-                from extproc.audit.verify import report as page
+        if report:  # the plotting library is slow to load
+            from extproc.audit.verify import report as page
 
-        given = [
-            (_key("KEY_TENANT_A"), cert_a),
-            (_key("KEY_TENANT_B"), cert_b),
-            (_key("KEY_COLLEAGUE"), cert_colleague),
-        ]
-        if not any(given[0]) or not any(given[1]) or len(set(given)) < 3:
-            raise Problem(
-                "Give two tenants' keys in KEY_TENANT_A and KEY_TENANT_B, or --cert-a and --cert-b. All must differ."
-            )
-        if flags["colleague_apart"] and not any(given[2]):
-            raise Problem("--colleague-apart needs KEY_COLLEAGUE or --cert-colleague.")
-        for path in filter(None, (report, flags["save"])):
-            if path.is_dir() or not os.access(path.parent, os.W_OK):
-                raise Problem(f"{path} can't be written. Check its folder.")
-        colleague = Caller("the colleague", *given[2]) if any(given[2]) else None
-        apis = [api for api in APIS if api.name in endpoints or not endpoints]
-        options = Options(Caller("A", *given[0]), Caller("B", *given[1]), colleague, apis=apis, **flags)
-        result = terminal.run(url, ca, model, options)
-        if as_json:
-            click.echo(terminal.as_json(result))
-        else:
-            terminal.print_table(result)
-        if report:
-            report.write_text(page.render(result), "utf-8")
-    except (Problem, OSError) as problem:  # these would exit 1, which here means a leak
-        raise click.UsageError(str(problem)) from None
-    except KeyboardInterrupt:
-        sys.exit(130)
+    given = [
+        (_key("KEY_TENANT_A"), cert_a),
+        (_key("KEY_TENANT_B"), cert_b),
+        (_key("KEY_COLLEAGUE"), cert_colleague),
+    ]
+    if not any(given[0]) or not any(given[1]) or len(set(given)) < 3:
+        raise Problem(
+            "Give two tenants' keys in KEY_TENANT_A and KEY_TENANT_B, or --cert-a and --cert-b. All must differ."
+        )
+    if flags["colleague_apart"] and not any(given[2]):
+        raise Problem("--colleague-apart needs KEY_COLLEAGUE or --cert-colleague.")
+    for path in filter(None, (report, flags["save"])):
+        if path.is_dir() or not os.access(path.parent, os.W_OK):
+            raise Problem(f"{path} can't be written. Check its folder.")
+    colleague = Caller("the colleague", *given[2]) if any(given[2]) else None
+    options = Options(Caller("A", *given[0]), Caller("B", *given[1]), colleague, endpoints=endpoints, **flags)
+    result = terminal.run(url, ca, model, timeout, options)
+    if as_json:
+        click.echo(terminal.as_json(result))
+    else:
+        terminal.print_table(result)
+    if report:
+        report.write_text(page.render(result), "utf-8")
     sys.exit(terminal.EXIT_CODES[result.verdict])
 
 
-@click.command()
+@click.command(cls=Judging)
 @click.argument("envoy_config", type=click.Path(path_type=Path, exists=True, dir_okay=False))
 @option("--cluster", "clusters", multiple=True, help="A vLLM cluster. By default they are inferred.")
 @option("--kv-transfer-config", metavar="JSON", help="What vLLM gets under this flag.")

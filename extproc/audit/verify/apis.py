@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from extproc.audit.verify.prompts import Prompts
+
 Json = dict[str, Any]
 
 
@@ -29,8 +31,17 @@ class Api:
     name: str
     path: str
     fields: Callable[[Any], Json]
-    count: tuple[str, ...]
+    count: tuple[str, ...] = ()
+    """Where `usage` has the cached tokens. Empty where they say nothing about the cache in question."""
     usage_is_optional: bool = False
+    make: Callable[[int], str] | None = None
+    """Makes what is to be cached, where that is no text."""
+
+    def fresh(self, words: int) -> str:
+        return self.make(words) if self.make else Prompts(words).fresh()
+
+    def sibling(self, subject: str, words: int) -> str:
+        return self.make(words) if self.make else Prompts(words).sibling(subject)
 
     @property
     def modes(self) -> tuple[Mode, ...]:
@@ -47,7 +58,7 @@ class Api:
     def cached(self, event: object) -> int | None:
         """From a whole reply or a stream's event."""
         for holder in (event, dig(event, "response"), dig(event, "message")):
-            if type(count := dig(holder, "usage", *self.count)) is int:
+            if self.count and type(count := dig(holder, "usage", *self.count)) is int:
                 return count
         return None
 
@@ -92,8 +103,10 @@ class Case:
     mode: Mode = Mode.WHOLE
     carriers: tuple[str, ...] = ()
     """Both tenants set these to one value."""
+    model: str | None = None
+    """Where it isn't the audit's own."""
 
     @property
     def name(self) -> str:
         carried = "every salt carrier" if len(self.carriers) > 1 else "".join(self.carriers)
-        return ", ".join(filter(None, (self.api.name, self.mode, carried)))
+        return ", ".join(filter(None, (self.api.name, self.mode if self.api in APIS else "", carried)))

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 
 from extproc.address import Address
-from extproc.audit.verify.apis import Api, Mode
+from extproc.audit.verify.apis import Case, Mode
 from extproc.audit.verify.prompts import nonce
 from extproc.audit.verify.results import Check, Verdict
 from extproc.audit.verify.target import NOBODY, Caller, Failure, Target
@@ -17,25 +17,34 @@ CLOSED = (
     ("GET", "/v1/responses/{id}"),
     ("POST", "/v1/chat/completions/render"),
     ("POST", "/v1/completions/render"),
+    ("POST", "/v1/messages/render"),
+    ("POST", "/v1/responses/render"),
     ("POST", "/inference/v1/generate"),
     ("POST", "/invocations"),
     ("POST", "/v2/embed"),
     ("POST", "/cohere/v2/chat"),
     ("POST", "/v1/audio/transcriptions"),
 )
-_QUOTED_SALT = re.compile(r"""cache_salt\\*["']?\s*[:=]\s*\\*["']""")
+_QUOTED_SALT = re.compile(rb"""cache_salt\\*["']?\s*[:=]\s*\\*["']""")
 
 
 def requests(apis: int) -> int:
     return 3 * apis + 2 + len(CLOSED)
 
 
-def keyless(target: Target, apis: Sequence[Api], by_certificate: bool) -> Check:
+def unsalted(target: Target, callers: Sequence[Caller]) -> list[Check]:
+    """saltgate's own word counts even where the tenants never met."""
+    names = [caller.name for caller in callers if "none" in target.scopes.get(caller, ())]
+    detail = f"x-cache-scope is none for {' and '.join(names)}, so their prompts share a cache with all unsalted ones"
+    return [Check("both tenants are salted", Verdict.LEAK, detail)] if names else []
+
+
+def keyless(target: Target, cases: Sequence[Case], by_certificate: bool) -> Check:
     name = "a request without a key is refused"
-    for api in apis:
+    for api, model in ((case.api, case.model or target.model or "") for case in cases):
         try:
-            body = api.body(target.model or "", "Hello", Mode.WHOLE)
-            status = target.request(NOBODY, "POST", api.path, body).status_code
+            body = api.body(model, "Hello", Mode.WHOLE)
+            status = target.request(NOBODY, "POST", api.path, body).status
         except Failure:
             if by_certificate:  # the refusal is in the TLS handshake
                 continue
@@ -47,14 +56,14 @@ def keyless(target: Target, apis: Sequence[Api], by_certificate: bool) -> Check:
     return Check(name, Verdict.ISOLATED, "refused on each endpoint")
 
 
-def quoted_salt(target: Target, caller: Caller, apis: Sequence[Api]) -> Check:
+def quoted_salt(target: Target, caller: Caller, cases: Sequence[Case]) -> Check:
     name = "no error quotes a cache_salt"
-    for api in apis:
+    for api, model in ((case.api, case.model or target.model or "") for case in cases):
         # We send no salt, so any that comes back is the front end's.
-        for body in ({"model": target.model}, api.body(target.model or "", 7, Mode.WHOLE)):
-            if _QUOTED_SALT.search(target.request(caller, "POST", api.path, body).text):
+        for body in ({"model": model}, api.body(model, 7, Mode.WHOLE)):
+            if _QUOTED_SALT.search(target.request(caller, "POST", api.path, body).content):
                 return Check(name, Verdict.LEAK, f"an error from {api.path} does")
-    return Check(name, Verdict.ISOLATED, f"none in the replies to {2 * len(apis)} invalid requests")
+    return Check(name, Verdict.ISOLATED, f"none in the replies to {2 * len(cases)} invalid requests")
 
 
 def closed_endpoints(target: Target, caller: Caller) -> Check:
@@ -63,7 +72,7 @@ def closed_endpoints(target: Target, caller: Caller) -> Check:
     def call(method: str, path: str) -> tuple[int, bool]:
         body = {"model": target.model} if method == "POST" else None
         response = target.request(caller, method, path.format(id=f"resp_{mark}"), body)
-        return response.status_code, mark in response.text
+        return response.status, mark.encode() in response.content
 
     # Front ends refuse in different ways, so a path that can't exist shows what closed looks like here.
     nowhere = {method: call(method, "/v1/nowhere/{id}") for method in ("GET", "POST")}

@@ -1,17 +1,19 @@
 """The check across a restart of vLLM, when only an external cache can still hit."""
 
 import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
 from extproc.audit.verify import judge
-from extproc.audit.verify.apis import Case
-from extproc.audit.verify.prompts import nonce
-from extproc.audit.verify.results import Check, Timings
-from extproc.audit.verify.target import Caller, Failure
-from extproc.audit.verify.trials import Trials
+from extproc.audit.verify.prompts import nonce, shuffler
+from extproc.audit.verify.results import Check, Counts, Timings
+from extproc.audit.verify.target import Caller, Failure, Sample, Target, retrying
+from extproc.audit.verify.trials import Probe, Trials
 from extproc.files import write_atomically
 from extproc.problem import Problem
 
@@ -41,14 +43,19 @@ def _fingerprint(caller: Caller, salt: str) -> str:
     return hashlib.sha256(salt.encode() + credentials).hexdigest()[:16]
 
 
-def save(path: Path, trials: Trials, wanted: dict[Case, int]) -> None:
-    salt = nonce()
-    saved = Saved(1, trials.target.find_model(trials.a), salt, _fingerprint(trials.a, salt), {})
-    for case, number in wanted.items():
-        saved.pairs[case.api.name] = [Pair(trials.prompts.fresh(), trials.prompts.fresh()) for _ in range(number)]
-        for pair in saved.pairs[case.api.name]:
-            trials.plant(case, pair.control)
-            trials.plant(case, pair.probe)
+def save(path: Path, trials: Trials, probes: Sequence[Probe]) -> None:
+    salt, target = nonce(), trials.target
+    if not probes:
+        raise Failure("no generation API is served")
+    saved = Saved(1, target.find_model(probes[0].owner), salt, _fingerprint(probes[0].owner, salt), {})
+    for probe in probes:
+        api = probe.case.api
+        number = 1 if trials.run(probe).counts else 2 * trials.trials
+        trials.announce(2 * number * trials.repeats, "")
+        saved.pairs[api.name] = [Pair(api.fresh(probe.words), api.fresh(probe.words)) for _ in range(number)]
+        for pair in saved.pairs[api.name]:
+            for prompt in (pair.control, pair.probe) * trials.repeats:
+                retrying(partial(target.ask, probe.owner, probe.case, prompt))
     write(path, saved)
 
 
@@ -68,14 +75,28 @@ def load(path: Path, b: Caller) -> Saved:
     return saved
 
 
-def resume(trials: Trials, case: Case, pairs: list[Pair], tests: int) -> Check:
-    name = f"{case.api.name}, after the restart"
+def resume(target: Target, probe: Probe, pairs: list[Pair], tests: int) -> Check:
+    name, api = f"{probe.case.api.name}, after the restart", probe.case.api
+    samples: dict[str, list[Sample]] = defaultdict(list)
+    for pair in pairs:
+        unsent = api.sibling(pair.probe, probe.words)
+        arms = [
+            ("own", probe.owner, pair.control),
+            ("other", probe.prober, pair.probe),
+            ("never", probe.prober, unsent),
+        ]
+        shuffler.shuffle(arms)
+        for arm, caller, prompt in arms:
+            samples[arm].append(target.ask(caller, probe.case, prompt))
+    own, other, never = samples["own"], samples["other"], samples["never"]
     if len(pairs) > 1:
-        timings = Timings()
-        for pair in pairs:
-            trials.race(case, timings, own=pair.control, other=pair.probe)
+        timings = Timings(_times(own), _times(other), _times(never))
         return Check(f"{name}, timed", *judge.by_timing(timings, tests), timings=timings)
-    own = trials.target.ask(trials.a, case, pairs[0].control).cached
-    if own is None or (check := trials.probe(case, name, own, pairs[0].probe)) is None:
+    if own[0].cached is None or other[0].cached is None or never[0].cached is None:
         raise Failure("the replies had counts before the restart, and have none now")
-    return check
+    counts = Counts(own[0].cached, other[0].cached, never[0].cached)
+    return Check(name, *judge.by_counts(counts), counts=counts)
+
+
+def _times(samples: Sequence[Sample]) -> list[float]:
+    return [each.milliseconds for each in samples]

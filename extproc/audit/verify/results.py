@@ -1,6 +1,6 @@
 """What an audit finds. `--json` prints these values, so their fields are public."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -11,7 +11,7 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
     NOT_TESTED = "not tested"
     SHARED = "shared"
-    """With a colleague, where the scope allows it."""
+    """With a colleague, where the scope allows it; or the grammar cache, without --strict."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Counts:
 
 @dataclass
 class Timings:
-    """Milliseconds to the first token in each arm, and what the statistics make of them."""
+    """Milliseconds to the first token in each arm. A row that only glanced at the clock has no statistics."""
 
     own: list[float] = field(default_factory=list)
     other: list[float] = field(default_factory=list)
     never: list[float] = field(default_factory=list)
     first: list[float] = field(default_factory=list)
-    """A's first sends. They show that A gains from the cache, and isn't merely served faster than B."""
+    """The owner's first sends. They show that it gains from the cache, and isn't merely served faster."""
     p_control: float | None = None
     p_leak: float | None = None
     alpha: float | None = None
@@ -45,6 +45,13 @@ class Check:
     detail: str
     counts: Counts | None = None
     timings: Timings | None = None
+    replica: str | None = None
+
+
+@dataclass(frozen=True)
+class Untested:
+    name: str
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -59,13 +66,24 @@ class Result:
     repeats: int
     cache: list[Check]
     exposure: list[Check]
+    assumptions: list[str]
+    """What an isolated verdict rests on, besides what was seen."""
+    untested: list[Untested]
+    replicas: list[str]
+    """Those on which both tenants met, by x-cache-replica."""
+    long_prompt_words: int
+    tenants: dict[str, str]
+    """For A and B, the id of the key or the fingerprint of the certificate file."""
+    saltgate_seen: bool
+    strict: bool
 
 
-def overall(cache: Iterable[Check], exposure: Iterable[Check]) -> Verdict:
+def overall(cache: Iterable[Check], exposure: Iterable[Check], unaccepted: Sequence[str] = ()) -> Verdict:
+    """`unaccepted` are the assumptions, under --strict."""
     in_cache = {check.verdict for check in cache}
     verdicts = in_cache | {check.verdict for check in exposure}
     if Verdict.LEAK in verdicts:
         return Verdict.LEAK
-    if Verdict.INCONCLUSIVE in verdicts or Verdict.ISOLATED not in in_cache:
+    if Verdict.INCONCLUSIVE in verdicts or Verdict.ISOLATED not in in_cache or unaccepted:
         return Verdict.INCONCLUSIVE
     return Verdict.ISOLATED

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import msgspec
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import MofNCompleteColumn, Progress, ProgressColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
 
@@ -16,23 +16,29 @@ EXIT_CODES = {Verdict.ISOLATED: 0, Verdict.LEAK: 1, Verdict.INCONCLUSIVE: 3}
 _STYLES = {Verdict.ISOLATED: "green", Verdict.LEAK: "bold red", Verdict.INCONCLUSIVE: "yellow"}
 
 
-def run(url: str, ca: Path | None, model: str | None, options: Options) -> Result:
+def run(url: str, ca: Path | None, model: str | None, timeout: float, options: Options) -> Result:
     console = Console(stderr=True)
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+    columns: tuple[str | ProgressColumn, ...] = (
+        *Progress.get_default_columns()[:2],
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        "left",
+    )
     # It is redrawn between requests only, so that drawing is never part of a timing.
-    with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
+    with Progress(*columns, console=console, transient=True, auto_refresh=False, speed_estimate_period=600) as progress:
         task = progress.add_task("Verifying", total=0)
         planned = 0
 
         def announce(requests: int, sentence: str) -> None:
             nonlocal planned
             planned += requests
-            console.print(Text(sentence), soft_wrap=True)
+            if sentence:
+                console.print(Text(sentence), soft_wrap=True)
 
         def advance() -> None:
             progress.update(task, completed=target.requests, total=max(planned, target.requests), refresh=True)
 
-        with Target(url, ca, model, advance) as target:
+        with Target(url, ca, model, advance, timeout) as target:
             return Audit(target, options, announce).run()
 
 
@@ -44,9 +50,25 @@ def print_table(result: Result) -> None:
     table = Table("Check", "Verdict", "Evidence", box=None)
     for check in (*result.cache, *result.exposure):
         table.add_row(Text(check.name), Text(check.verdict, _STYLES.get(check.verdict, "")), Text(check.detail))
+    rows = {check.name for check in result.cache}
+    for each in result.untested:
+        if each.name not in rows:
+            table.add_row(Text(each.name), Text(Verdict.NOT_TESTED), Text(each.reason))
     console = Console()
     if not console.is_terminal:
         console.width = 200
     console.print(table)
     summary = f" ({result.requests} requests in {result.seconds:.0f} s)"
-    console.print(Text.assemble("\nVerdict: ", (result.verdict, _STYLES[result.verdict]), summary))
+    verdict = (result.verdict, _STYLES[result.verdict])
+    console.print(Text.assemble("\nVerdict: ", verdict, caveat(result), summary), soft_wrap=True)
+
+
+def caveat(result: Result) -> str:
+    """What must be read together with the verdict."""
+    assumed = "; and that ".join(result.assumptions)
+    if assumed and result.verdict is Verdict.ISOLATED:
+        return f", assuming that {assumed}"
+    if assumed and result.strict and result.verdict is Verdict.INCONCLUSIVE:
+        return f"; --strict does not assume that {assumed}"
+    unseen = result.verdict is Verdict.ISOLATED and not result.saltgate_seen
+    return ", though nothing shows that saltgate is on the path" if unseen else ""

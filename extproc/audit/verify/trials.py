@@ -1,77 +1,109 @@
-"""The experiments on the cache. Each has three arms: A's own prompt, that prompt from another, and one never sent."""
+"""The experiment. It has three arms: the owner's own prompt, that prompt from another tenant, and one never sent."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
 
 from extproc.audit.verify import judge
 from extproc.audit.verify.apis import Case
-from extproc.audit.verify.prompts import Prompts, shuffler
-from extproc.audit.verify.results import Check, Counts, Timings, Verdict
-from extproc.audit.verify.target import Caller, Sample, Target
+from extproc.audit.verify.fleet import Spot
+from extproc.audit.verify.prompts import shuffler
+from extproc.audit.verify.results import Counts, Timings, Verdict
+from extproc.audit.verify.target import Caller, Failure, Sample, Target, retrying
 
-LOOKS = (1, 2, 4)
+LOOKS = (1, 2, 3, 4, 6, 8, 12, 16)
 """The timings are judged after these multiples of --trials, until they decide."""
+_TESTS = 20 * len(LOOKS)  # an audit times about twenty things in full at most, for each replica
+_TRIES_TO_MEET = 5
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One question: can `prober` hit what `owner` has sent?"""
+
+    case: Case
+    owner: Caller
+    prober: Caller
+    words: int
+    spot: Spot = Spot()  # noqa: RUF009 (frozen)
+    planted_on: Spot | None = None
+    """Another replica, for a cache that replicas share."""
+
+    @property
+    def direction(self) -> str:
+        return f"{self.prober.name} on {self.owner.name}'s"
+
+    def reversed(self) -> "Probe":
+        return replace(self, owner=self.prober, prober=self.owner)
+
+
+@dataclass(frozen=True)
+class Trial:
+    first: Sample
+    own: Sample
+    other: Sample
+    never: Sample
+
+    @property
+    def counts(self) -> Counts | None:
+        """None also for zeros alone, which is how some servers say "unknown"."""
+        own, other, never = self.own.cached, self.other.cached, self.never.cached
+        return None if own is None or other is None or never is None or own == other == 0 else Counts(own, other, never)
+
+
+def timings_of(trials: Iterable[Trial]) -> Timings:
+    arms = zip(*((each.own, each.other, each.never, each.first) for each in trials), strict=True)
+    own, other, never, first = ([sample.milliseconds for sample in arm] for arm in arms)
+    return Timings(own, other, never, first)
 
 
 @dataclass(frozen=True)
 class Trials:
     target: Target
-    a: Caller
-    b: Caller
-    prompts: Prompts
     repeats: int
+    trials: int
+    announce: Callable[[int, str], None]
+    replicas: int = 1
 
-    def plant(self, case: Case, prompt: str) -> list[Sample]:
-        """A sends the prompt often enough to reach each replica."""
-        return [self.target.ask(self.a, case, prompt) for _ in range(self.repeats)]
+    def requests(self, spot: Spot) -> int:
+        return 3 + (1 if spot.replica else self.repeats)
 
-    def warm(self, case: Case) -> None:
-        """Gives B its own hit on the chat template's opening, on each replica, so that it can't pass for a leak."""
-        for _ in range(self.repeats):
-            self.target.ask(self.b, case, "Hello")
+    def run(self, probe: Probe) -> Trial:
+        """A trial that fails is begun anew. To repeat one request would let the prober hit its own first try."""
+        home = probe.planted_on or probe.spot
+        for _ in range(_TRIES_TO_MEET):
+            trial = retrying(lambda: self._once(probe))
+            on_the_spot = {each.replica for each in (trial.own, trial.other, trial.never)} == {probe.spot.replica}
+            if probe.spot.replica is None or (on_the_spot and trial.first.replica == home.replica):
+                return trial
+        raise Failure(f"the two tenants could not be kept on {probe.spot.replica}: it may be busy, or gone")
 
-    @property
-    def requests_to_count(self) -> int:
-        return self.repeats + 3
+    def _once(self, probe: Probe) -> Trial:
+        api, home = probe.case.api, probe.planted_on or probe.spot
 
-    def count(self, case: Case) -> Check | None:
-        """None where the replies have no counts."""
-        prompt = self.prompts.fresh()
-        self.plant(case, prompt)
-        # Before the probe: in a round robin, a hit here shows that the prompt has been all the way round.
-        own = self.target.ask(self.a, case, prompt)
-        return None if own.cached is None else self.probe(case, case.name, own.cached, prompt)
+        def ask(caller: Caller, subject: str, spot: Spot = probe.spot) -> Sample:
+            return self.target.ask(caller, probe.case, subject, spot.key)
 
-    def probe(self, case: Case, name: str, own: int, prompt: str) -> Check | None:
-        other = self.target.ask(self.b, case, prompt).cached
-        never = self.target.ask(self.b, case, self.prompts.sibling(prompt)).cached
-        if other is None or never is None:
-            return None
-        counts = Counts(own, other, never)
-        return Check(name, *judge.by_counts(counts), counts=counts)
+        subject = api.fresh(probe.words)
+        # Where we can't steer, the owner sends it often enough to reach each replica of a round robin.
+        first, *_ = [ask(probe.owner, subject, home) for _ in range(self.requests(home) - 3)]
+        arms = [("other", probe.prober, subject), ("never", probe.prober, api.sibling(subject, probe.words))]
+        shuffler.shuffle(arms)  # so that drift and load favour neither
+        # Across replicas the control comes last, or it would bring the prompt along. Unsteered it comes first: in a
+        # round robin, a hit there shows that the prompt has been all the way round.
+        arms.insert(
+            2 if probe.planted_on else shuffler.randrange(3) if home.replica else 0, ("own", probe.owner, subject)
+        )
+        return Trial(first, **{name: ask(caller, text) for name, caller, text in arms})
 
-    def requests_to_time(self, trials: int) -> int:
-        return trials * (self.repeats + 3)
-
-    def time(self, case: Case, trials: int, cases: int) -> Check:
-        timings = Timings()
+    def time(self, probes: Sequence[Probe], done: Sequence[Trial] = ()) -> tuple[Verdict, str, Timings]:
+        """Takes the probes in turn until the statistics decide, so that trials go where the doubt is."""
+        trials, turns = list(done), cycle(probes)
         for look in LOOKS:
-            while len(timings.own) < look * trials:
-                prompt = self.prompts.fresh()
-                timings.first.append(self.plant(case, prompt)[0].milliseconds)
-                self.race(case, timings, own=prompt, other=prompt)
-            verdict, detail = judge.by_timing(timings, cases * len(LOOKS))
-            no_sign_of_a_cache = (timings.p_control or 0) > 0.05
-            if verdict is not Verdict.INCONCLUSIVE or no_sign_of_a_cache:
+            if (more := look * self.trials - len(trials)) > 0:
+                self.announce(more * self.requests(probes[0].spot), "")
+                trials += [self.run(next(turns)) for _ in range(more)]
+            verdict, detail = judge.by_timing(timings := timings_of(trials), _TESTS * self.replicas)
+            if verdict is not Verdict.INCONCLUSIVE or judge.shows_no_cache(timings):
                 break
-        return Check(f"{case.name}, timed", verdict, detail, timings=timings)
-
-    def race(self, case: Case, timings: Timings, own: str, other: str) -> None:
-        """One sample for each arm, in random order, so that drift and load favour none."""
-        arms = [
-            (timings.own, self.a, own),
-            (timings.other, self.b, other),
-            (timings.never, self.b, self.prompts.fresh()),
-        ]
-        shuffler.shuffle(arms)
-        for times, caller, prompt in arms:
-            times.append(self.target.ask(caller, case, prompt).milliseconds)
+        return verdict, detail, timings
