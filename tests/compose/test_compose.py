@@ -13,6 +13,7 @@ import pytest
 from extproc.local.child import free_port
 from tests.common import ROOT, eventually
 from tests.verify import named, verify
+from tests.vllm.engine import recommended
 
 PROJECT = f"saltgate-test-{os.getpid()}"
 PORT = free_port()
@@ -192,3 +193,6 @@ def test_the_switch_to_vllm_keeps_the_engine_internal():
     vllm = json.loads(docker("compose", *files, "config", "--format", "json"))["services"]["vllm"]
     assert vllm["image"].startswith("vllm/vllm-openai")
     assert (list(vllm["networks"]), "ports" in vllm, "build" in vllm) == (["engine"], False, False)
+    flags, variables = recommended()  # as tests/vllm reads and runs them
+    assert vllm["command"][1:] == ["--port", "8000", *flags]
+    assert variables.items() <= vllm["environment"].items()

@@ -1,11 +1,15 @@
 """A real vLLM on the CPU, from the venv that install.sh makes."""
 
 import os
+import re
+import shlex
 import signal
 from contextlib import contextmanager
 
 import httpx
 import pytest
+import yaml
+from prometheus_client.parser import text_string_to_metric_families
 
 from extproc.address import Address
 from extproc.local.child import Child, free_port
@@ -16,14 +20,43 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a CPU without bfloat16 instructions, that type is several times slower than float32.
 FLAGS = ["--dtype", "float32", "--max-model-len", "8192", "--enforce-eager"]
 FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--enforce-eager", "--skip-mm-profiling"]
+VISION_FLAGS += ["--max-num-batched-tokens", "1024", "--max-num-seqs", "4", "--limit-mm-per-prompt", '{"image":2}']
+VISION_FLAGS += ["--mm-processor-kwargs", '{"do_image_splitting":false}']
+VISION_FLAGS += ["--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
+
+
+def recommended():
+    """The flags and variables that the Compose file gives vLLM by default."""
+    text = re.sub(r"\$\{\w+:-(.*?)\}", r"\1", (ROOT / "deploy/compose/vllm.yml").read_text())
+    service = yaml.load(text, yaml.BaseLoader)["services"]["vllm"]
+    _model, _port_flag, _port, *flags = shlex.split(service["command"])
+    return flags, {name: value for name, value in service["environment"].items() if name.startswith("VLLM_")}
+
+
+def counter(url, name):
+    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
+    return sum(sample.value for family in families for sample in family.samples if sample.name == name)
+
+
+def real_vllm(folder, *flags):
+    return _serving(folder, [MODEL, *FLAGS, *flags], {})
+
+
+def vision_vllm(folder):
+    """A vision model with the recommended flags, and with its store on."""
+    flags, variables = recommended()
+    return _serving(folder, [VISION_MODEL, *VISION_FLAGS, *flags], variables | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
 
 
 @contextmanager
-def real_vllm(folder, *flags):
+def _serving(folder, arguments, variables):
     """Yields its URL."""
     if not (VENV / "installed").exists():
         pytest.fail("vLLM is not installed. Run `make test-vllm`.", pytrace=False)
     env = os.environ | {
+        **variables,
         "VLLM_CPU_KVCACHE_SPACE": "2",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
         "OMP_NUM_THREADS": str(min(os.cpu_count(), 8)),
@@ -33,7 +66,7 @@ def real_vllm(folder, *flags):
         "LD_PRELOAD": " ".join(map(str, VENV.glob("lib/libiomp5.so"))),
     }
     address = Address("127.0.0.1", free_port())
-    command = [VENV / "bin/vllm", "serve", MODEL, "--host", address.host, "--port", address.port, *FLAGS, *flags]
+    command = [VENV / "bin/vllm", "serve", *arguments, "--host", address.host, "--port", address.port]
     vllm = Child("vllm", command, env, folder / "vllm.log")
     try:
         url = f"http://{address}"

@@ -4,12 +4,12 @@ import secrets
 
 import httpx
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from extproc.address import Address
 from extproc.local.child import free_port
 from extproc.local.listener import EnvoyConfig
 from extproc.local.upstream import Upstream
+from tests.vllm.engine import counter
 from tests.vllm.test_isolation import CHAT, COUNTS
 
 BLOCK = 128  # tokens, on the CPU; vLLM caches whole blocks only
@@ -33,8 +33,7 @@ def fleet(own, replicas):
 
 
 def prompt_tokens(url):
-    families = text_string_to_metric_families(httpx.get(f"{url}/metrics", trust_env=False, timeout=60).text)
-    return sum(s.value for family in families for s in family.samples if s.name == "vllm:prompt_tokens_total")
+    return counter(url, "vllm:prompt_tokens_total")
 
 
 @pytest.mark.parametrize("path", [CHAT, "/v1/messages", "/v1/responses"])
