@@ -65,9 +65,12 @@ def test_b_is_no_faster_on_a_schema_that_a_has_sent(chat, use):
 
 
 @pytest.mark.parametrize("use", ["schema", "named-tool", "required-tool"])
-def test_the_reply_still_follows_the_schema(chat, use):
+def test_the_reply_still_follows_the_schema(chat, vision, use):
     word = secrets.token_hex(3)
-    response = chat("acme", **USES[use](closed_object({"word": {"enum": [word]}})), max_tokens=48, temperature=0)
+    # So small a model needs a push to end its JSON within the limit.
+    marks = [vision.post("/tokenize", json={"prompt": mark}).json()["tokens"][-1] for mark in '[]{}":']
+    sampling = {"max_tokens": 64, "temperature": 0, "logit_bias": dict.fromkeys(marks, 100)}
+    response = chat("acme", **USES[use](closed_object({"word": {"enum": [word]}})), **sampling)
     assert response.status_code == 200, response.text
     message = response.json()["choices"][0]["message"]
     assert word in (message["content"] if use == "schema" else message["tool_calls"][0]["function"]["arguments"])
