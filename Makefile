@@ -36,7 +36,7 @@ test-rules:  ## deploy/prometheus, with promtool
 examples: .venv/has-dev  ## after a change to envoy/envoy.yaml or extproc/local/usage.yaml
 	$(BIN)/python -m extproc.local.examples envoy/examples
 
-test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-vllm/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
+test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
 	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet$(if $(VLLM_VISION_URL),, and not vision)')
 
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
@@ -66,6 +66,9 @@ $(BIN)/pip:
 
 .venv-vllm/installed: tests/vllm/install.sh | .venv/has-dev
 	tests/vllm/install.sh $(BIN)/uv .venv-vllm
+
+.venv-lmcache/installed: tests/vllm/install-lmcache.sh .venv-vllm/installed
+	tests/vllm/install-lmcache.sh $(BIN)/uv .venv-vllm .venv-lmcache
 
 .venv-litellm/installed: | .venv/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-litellm
