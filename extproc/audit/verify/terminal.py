@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, ProgressColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from extproc.audit.verify.audit import Audit, Options
@@ -13,7 +13,13 @@ from extproc.audit.verify.results import Result, Verdict
 from extproc.audit.verify.target import Target
 
 EXIT_CODES = {Verdict.ISOLATED: 0, Verdict.LEAK: 1, Verdict.INCONCLUSIVE: 3}
-_STYLES = {Verdict.ISOLATED: "green", Verdict.LEAK: "bold red", Verdict.INCONCLUSIVE: "yellow"}
+WORST_FIRST = (Verdict.LEAK, Verdict.SHARED, Verdict.INCONCLUSIVE, Verdict.ISOLATED, Verdict.NOT_TESTED)
+_STYLES = {
+    Verdict.ISOLATED: "green",
+    Verdict.LEAK: "bold red",
+    Verdict.INCONCLUSIVE: "yellow",
+    Verdict.SHARED: "yellow",
+}
 
 
 def run(url: str, ca: Path | None, model: str | None, timeout: float, options: Options) -> Result:
@@ -33,7 +39,7 @@ def run(url: str, ca: Path | None, model: str | None, timeout: float, options: O
             nonlocal planned
             planned += requests
             if sentence:
-                console.print(Text(sentence), soft_wrap=True)
+                console.print(Text(sentence), soft_wrap=not console.is_terminal)
 
         def advance() -> None:
             progress.update(task, completed=target.requests, total=max(planned, target.requests), refresh=True)
@@ -47,20 +53,20 @@ def as_json(result: Result) -> str:
 
 
 def print_table(result: Result) -> None:
-    table = Table("Check", "Verdict", "Evidence", box=None)
-    for check in (*result.cache, *result.exposure):
-        table.add_row(Text(check.name), Text(check.verdict, _STYLES.get(check.verdict, "")), Text(check.detail))
-    rows = {check.name for check in result.cache}
+    table = Table(Column("Check", overflow="fold"), "Verdict", Column("Evidence", overflow="fold"), box=None)
     for each in result.untested:
-        if each.name not in rows:
-            table.add_row(Text(each.name), Text(Verdict.NOT_TESTED), Text(each.reason))
+        table.add_row(Text(each.name), Text(Verdict.NOT_TESTED), Text(each.reason))
+    # The worst come last, beside the verdict, because a fleet's table is longer than the screen.
+    tested = (check for check in (*result.cache, *result.exposure) if check.verdict is not Verdict.NOT_TESTED)
+    for check in sorted(tested, key=lambda check: -WORST_FIRST.index(check.verdict)):
+        table.add_row(Text(check.name), Text(check.verdict, _STYLES[check.verdict]), Text(check.detail))
     console = Console()
     if not console.is_terminal:
         console.width = 200
     console.print(table)
     summary = f" ({result.requests} requests in {result.seconds:.0f} s)"
     verdict = (result.verdict, _STYLES[result.verdict])
-    console.print(Text.assemble("\nVerdict: ", verdict, caveat(result), summary), soft_wrap=True)
+    console.print(Text.assemble("\nVerdict: ", verdict, caveat(result), summary), soft_wrap=not console.is_terminal)
 
 
 def caveat(result: Result) -> str:
