@@ -27,6 +27,10 @@ class Judging(click.Command):
             raise click.UsageError(str(problem)) from None
         except KeyboardInterrupt:
             sys.exit(130)
+        except SystemExit as end:
+            if isinstance(end.__context__, BrokenPipeError):  # rich ends with 1 on it
+                sys.exit(os.EX_IOERR)
+            raise
         except click.UsageError:
             raise
         except Exception:

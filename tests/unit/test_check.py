@@ -366,7 +366,7 @@ def test_the_command_gives_place_danger_and_fix_and_exits_1(tmp_path):
 
 def test_a_file_that_is_no_envoy_config_is_not_sound():
     result = invoke(ROOT / "tests/cases/state-v1/tenants.yaml")
-    assert (result.exit_code, "neither an Envoy bootstrap" in result.stderr) == (1, True)
+    assert (result.exit_code, "neither an Envoy bootstrap" in result.stderr) == (2, True)
 
 
 def pinned_retry(c):

@@ -1,8 +1,9 @@
 """The order of an audit, on one rule: a miss is evidence only if the probe could have hit."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +12,7 @@ from extproc.address import Address
 from extproc.audit.verify import exposure, judge, restart, stored
 from extproc.audit.verify.apis import APIS, CARRIERS, Api, Case, Mode
 from extproc.audit.verify.fleet import Spot, find_spots
-from extproc.audit.verify.inquiry import Inquiry
+from extproc.audit.verify.inquiry import LEAD, Inquiry
 from extproc.audit.verify.others import GRAMMAR_REMEDY, GRAMMARS, OTHERS
 from extproc.audit.verify.results import Check, Result, Untested, Verdict, overall
 from extproc.audit.verify.target import Caller, Failure, GaveUp, Target, retrying
@@ -21,6 +22,7 @@ _NOT_SERVED = (404, 405, 501)
 _REFUSED = (400, 403, 413, 415, 422)
 _LONG_WORDS = 1200  # some connectors store only large chunks
 _MOST_MODELS = 5
+_TRUE_COUNTS = "the cached-token counts are true, since the clock can't tell a hit from a miss"
 _NEVER_TESTED = (
     Untested("audio, video and media by URL", "verify has no probe for them"),
     Untested("speculative decoding, and what tenants sense of each other's load", "verify has no probe for them"),
@@ -98,10 +100,18 @@ class Audit:
         apis, others = ([case for api in each if (case := self._served(api))] for each in (APIS, OTHERS))
         if not (served := [*apis, *others]):
             return
+        if self.target.other_models:
+            self.untested.append(Untested("prompts to the other models", "--model chooses one"))
+        self.inquiry.lead_with_counts = math.ceil(LEAD / max(len(apis), 1))
         self._resume(apis)  # first, while the restarted caches are still empty
         self._find_fleet(served[0])
         text = [case for case in served if case.api.make is None]
         self._find_long(text)
+        self.untested += [
+            Untested(f"{case.api.name}, long", "it gets short prompts only") for case in text if case in others
+        ]
+        if self.saved and len(self.spots) > 1:
+            self.untested.append(Untested("the restart, on all replicas but one", "the saved prompts go to one"))
         self._announce_plan(apis, others)
         for spot in self.spots:
             self._on_replica(apis, others, spot)
@@ -143,11 +153,11 @@ class Audit:
         self.spots = spots or self.spots
         self.trials = self.inquiry.trials = replace(self.trials, replicas=len(self.spots))
         known = max(expected, len(seen))
-        if (spots and len(spots) < known) or (not spots and expected > 1):
+        if max(len(spots), 1) < known:
             remedy = "" if spots else " Use two audit tenants, behind a listener with affinity."
             detail = f"the tenants met on {len(spots)} of {known} replicas.{remedy}"
             self.cache.append(Check("every replica is tested", Verdict.INCONCLUSIVE, detail))
-        elif not spots and (not expected or len(seen) > 1):
+        elif not spots and not expected:
             unseen = "" if self.target.scopes else ", and nothing shows that saltgate is on the path"
             self.assumptions.append(f"A's and B's requests reach the same replica, which was not seen{unseen}")
         if spots and not expected:
@@ -169,7 +179,8 @@ class Audit:
 
     def _announce_plan(self, apis: Sequence[Case], others: Sequence[Case]) -> None:
         rows = len([*_variants(apis), *apis, *others]) * len(self.spots)
-        total = 2 * rows * self.trials.requests(self.spots[0]) + stored.REQUESTS + exposure.requests(len(apis))
+        trials = 2 * rows * self.inquiry.lead_with_counts
+        total = trials * self.trials.requests(self.spots[0]) + stored.REQUESTS + exposure.requests(len(apis))
         self.announce(
             self.target.requests + total,
             f"Sending about {total} more requests, one at a time, each for one token after at most "
@@ -178,11 +189,6 @@ class Audit:
 
     def _on_replica(self, apis: Sequence[Case], others: Sequence[Case], spot: Spot) -> None:
         where, rows_before = f", on {spot.replica}" if len(self.spots) > 1 else "", len(self.cache)
-        # A hit of its own on the chat template's opening must not pass for a leak.
-        for case in apis if len(self.spots) > 1 or not spot.replica else ():
-            with suppress(Failure):
-                for caller in (self.options.a, self.options.b) * (self.trials.requests(spot) - 3):
-                    self.target.greet(caller, case, spot.key)
         for case in _variants(apis):
             self._row(self._first_probe(case, spot), where)
         for number, case in enumerate(apis if self.long_words > self.options.prompt_words else ()):
@@ -203,6 +209,8 @@ class Audit:
     def _row(self, probe: Probe, suffix: str) -> None:
         case, name = probe.case, probe.case.name + suffix
         try:
+            if case.mode is Mode.WHOLE and case.api.count and probe.words == self.options.prompt_words:
+                self.trials.warm(probe)
             check = self.inquiry.both_ways(name, probe, may_lack_cache=case.api not in APIS or bool(probe.planted_on))
         except Failure as failure:
             if len(case.carriers) > 1 and failure.status in _REFUSED:
@@ -237,10 +245,7 @@ class Audit:
                         break
                 if blind:
                     check = replace(check, verdict=Verdict.NOT_TESTED)
-                    if (
-                        assumption := "the cached-token counts are true, since the clock can't tell a hit from a miss"
-                    ) not in self.assumptions:
-                        self.assumptions.append(assumption)
+                    self.assumptions += [] if _TRUE_COUNTS in self.assumptions else [_TRUE_COUNTS]
                 self.cache.append(check)
 
     def _across_replicas(self, text: Sequence[Case]) -> None:
@@ -259,17 +264,15 @@ class Audit:
             with self._attempt(self.cache, f"{case.api.name}, after the restart"):
                 if case.api.name not in self.saved.pairs:
                     raise Failure("nothing was saved for this endpoint")
-                pairs = self.saved.pairs[case.api.name]
-                self.cache.append(restart.resume(self.target, self._first_probe(case, Spot()), pairs, len(apis)))
+                self.cache.append(restart.resume(self.trials, self._first_probe(case, Spot()), self.saved))
 
     def _colleague(self, case: Case) -> None:
         if not (colleague := self.options.colleague):
             self.untested.append(Untested("users within one tenant", "it takes KEY_COLLEAGUE"))
             return
         with self._attempt(self.cache, name := "a colleague of A"):
-            for _ in range(self.options.repeats):
-                self.target.greet(colleague, case, self.spots[0].key)
-            check = self.inquiry.both_ways(name, replace(self._first_probe(case, self.spots[0]), prober=colleague))
+            self.trials.warm(probe := replace(self._first_probe(case, self.spots[0]), prober=colleague))
+            check = self.inquiry.both_ways(name, probe)
             narrow = self.target.scopes.get(self.options.a, set()) & {"user", "session", "request"}
             allowed = check.verdict is Verdict.LEAK and not (self.options.colleague_apart or narrow)
             self.cache.append(replace(check, name=name, verdict=Verdict.SHARED if allowed else check.verdict))

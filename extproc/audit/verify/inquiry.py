@@ -6,9 +6,10 @@ from dataclasses import dataclass, field, replace
 
 from extproc.audit.verify import judge
 from extproc.audit.verify.results import Check, Verdict
-from extproc.audit.verify.trials import Probe, Trial, Trials, timings_of
+from extproc.audit.verify.trials import Probe, Trial, Trials, counted_leak, timings_of
 
-_LEAD_WITHOUT_COUNTS = 3
+LEAD = 3
+"""A glance is content once this many more probes have looked like misses than like hits."""
 _MOST_GLANCES = 9
 _MOST_BAD_TIMINGS = 4  # on one replica; by then the audit can't end as isolated, and each takes minutes
 _WORST_FIRST = (Verdict.LEAK, Verdict.INCONCLUSIVE, Verdict.NOT_TESTED, Verdict.ISOLATED)
@@ -18,6 +19,8 @@ _WORST_FIRST = (Verdict.LEAK, Verdict.INCONCLUSIVE, Verdict.NOT_TESTED, Verdict.
 class Inquiry:
     trials: Trials
     always_time: bool = False
+    lead_with_counts: int = LEAD
+    """Less where several APIs put the same question to one cache."""
     clean: dict[Probe, list[Trial]] = field(default_factory=dict)
     """The trials of each probe that showed nothing, to be timed together."""
     _bad_timings: dict[str | None, int] = field(default_factory=lambda: defaultdict(int))
@@ -41,7 +44,10 @@ class Inquiry:
                 return counted
             counted = counted if counted.verdict is Verdict.ISOLATED else None
 
-        if not self.always_time and (glance := self._glance(probe, done, bool(counted), may_lack_cache)):
+        glance = None if self.always_time else self._glance(probe, done, bool(counted), may_lack_cache)
+        if leak := counted_leak(done):
+            return Check(name, *judge.by_counts(leak), counts=leak, replica=replica)
+        if glance:
             timings = timings_of(done)
             if glance is Verdict.NOT_TESTED:
                 detail = f"no cache showed, even to the owner; {judge.medians(timings)}"
@@ -76,16 +82,13 @@ class Inquiry:
         """A few trials, added to `done`, which would show a probe that is as quick as a hit. None leaves doubt."""
         while True:
             timings = timings_of(done)
-            lead, shows_hits = (
-                judge.lead_of_misses(timings, 0.5 if counted else judge.MAX_SHARE),
-                judge.shows_hits(timings),
-            )
-            if lead >= (1 if counted else _LEAD_WITHOUT_COUNTS):
-                if counted or shows_hits:
+            lead = judge.lead_of_misses(timings, 0.5 if counted else judge.MAX_SHARE)
+            if lead >= (self.lead_with_counts if counted and not may_lack_cache else LEAD):
+                if counted or judge.shows_hits(timings):
                     return Verdict.ISOLATED
-                if may_lack_cache and len(done) > _LEAD_WITHOUT_COUNTS:
+                if may_lack_cache and len(done) > LEAD:
                     return Verdict.NOT_TESTED
-            if lead <= -_LEAD_WITHOUT_COUNTS or len(done) == _MOST_GLANCES:
+            if lead <= -LEAD or len(done) == _MOST_GLANCES:
                 return None
             self.trials.announce(self.trials.requests(probe.spot), "")
             done.append(self.trials.run(probe))

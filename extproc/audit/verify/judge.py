@@ -40,8 +40,9 @@ def shows_hits(timings: Timings) -> bool:
 
 def lead_of_misses(timings: Timings, share: float) -> int:
     """At a glance, by how many the probes that look like misses outnumber those with `share` of a hit's gain."""
-    cold = median(_cold(timings))
-    like_a_hit = cold - share * (cold - median(timings.own)) if shows_hits(timings) else _CLEARLY_FASTER * cold
+    never = median(timings.never)  # the prober's own miss: the owner, or its replica, may just be faster
+    gain = median(_cold(timings)) - median(timings.own)
+    like_a_hit = never - share * gain if shows_hits(timings) else _CLEARLY_FASTER * never
     return sum(-1 if time < like_a_hit else 1 for time in timings.other)
 
 

@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
@@ -10,6 +11,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from extproc.audit.verify import judge
+from extproc.audit.verify.fleet import Spot
 from extproc.audit.verify.prompts import nonce, shuffler
 from extproc.audit.verify.results import Check, Counts, Timings
 from extproc.audit.verify.target import Caller, Failure, Sample, Target, retrying
@@ -43,19 +45,26 @@ def _fingerprint(caller: Caller, salt: str) -> str:
     return hashlib.sha256(salt.encode() + credentials).hexdigest()[:16]
 
 
+def _steered(target: Target, probe: Probe, key: str) -> Probe:
+    """With audit tenants all goes to one replica, since a control on another would prove nothing."""
+    if not target.greet(probe.owner, probe.case).replica:
+        return probe
+    return replace(probe, spot=Spot(target.greet(probe.owner, probe.case, key).replica, key))
+
+
 def save(path: Path, trials: Trials, probes: Sequence[Probe]) -> None:
     salt, target = nonce(), trials.target
     if not probes:
         raise Failure("no generation API is served")
     saved = Saved(1, target.find_model(probes[0].owner), salt, _fingerprint(probes[0].owner, salt), {})
-    for probe in probes:
+    for probe in (_steered(target, each, salt) for each in probes):
         api = probe.case.api
         number = 1 if trials.run(probe).counts else 2 * trials.trials
         trials.announce(2 * number * trials.repeats, "")
         saved.pairs[api.name] = [Pair(api.fresh(probe.words), api.fresh(probe.words)) for _ in range(number)]
         for pair in saved.pairs[api.name]:
             for prompt in (pair.control, pair.probe) * trials.repeats:
-                retrying(partial(target.ask, probe.owner, probe.case, prompt))
+                retrying(partial(target.ask, probe.owner, probe.case, prompt, probe.spot.key))
     write(path, saved)
 
 
@@ -75,8 +84,10 @@ def load(path: Path, b: Caller) -> Saved:
     return saved
 
 
-def resume(target: Target, probe: Probe, pairs: list[Pair], tests: int) -> Check:
-    name, api = f"{probe.case.api.name}, after the restart", probe.case.api
+def resume(trials: Trials, probe: Probe, saved: Saved) -> Check:
+    name, api, target = f"{probe.case.api.name}, after the restart", probe.case.api, trials.target
+    trials.warm(probe := _steered(target, probe, saved.nonce))
+    pairs, replica = saved.pairs[api.name], probe.spot.replica
     samples: dict[str, list[Sample]] = defaultdict(list)
     for pair in pairs:
         unsent = api.sibling(pair.probe, probe.words)
@@ -87,15 +98,17 @@ def resume(target: Target, probe: Probe, pairs: list[Pair], tests: int) -> Check
         ]
         shuffler.shuffle(arms)
         for arm, caller, prompt in arms:
-            samples[arm].append(target.ask(caller, probe.case, prompt))
+            samples[arm].append(target.ask(caller, probe.case, prompt, probe.spot.key))
+            if replica and samples[arm][-1].replica != replica:
+                raise Failure(f"the two tenants could not be kept on {replica}")
     own, other, never = samples["own"], samples["other"], samples["never"]
     if len(pairs) > 1:
         timings = Timings(_times(own), _times(other), _times(never))
-        return Check(f"{name}, timed", *judge.by_timing(timings, tests), timings=timings)
+        return Check(f"{name}, timed", *judge.by_timing(timings, len(saved.pairs)), timings=timings, replica=replica)
     if own[0].cached is None or other[0].cached is None or never[0].cached is None:
         raise Failure("the replies had counts before the restart, and have none now")
     counts = Counts(own[0].cached, other[0].cached, never[0].cached)
-    return Check(name, *judge.by_counts(counts), counts=counts)
+    return Check(name, *judge.by_counts(counts), counts=counts, replica=replica)
 
 
 def _times(samples: Sequence[Sample]) -> list[float]:

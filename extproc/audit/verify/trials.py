@@ -51,6 +51,12 @@ class Trial:
         return None if own is None or other is None or never is None or own == other == 0 else Counts(own, other, never)
 
 
+def counted_leak(trials: Iterable[Trial]) -> Counts | None:
+    """One is enough: where we can't steer, a leaking replica shows in some trials only."""
+    counted = (each.counts for each in trials)
+    return next((counts for counts in counted if counts and judge.by_counts(counts)[0] is Verdict.LEAK), None)
+
+
 def timings_of(trials: Iterable[Trial]) -> Timings:
     arms = zip(*((each.own, each.other, each.never, each.first) for each in trials), strict=True)
     own, other, never, first = ([sample.milliseconds for sample in arm] for arm in arms)
@@ -67,6 +73,12 @@ class Trials:
 
     def requests(self, spot: Spot) -> int:
         return 3 + (1 if spot.replica else self.repeats)
+
+    def warm(self, probe: Probe) -> None:
+        """Under each salt and on each replica, or a tenant's own hit on the chat template would pass for a leak."""
+        self.announce(2 * (times := self.requests(probe.spot) - 3), "")
+        for caller in [probe.owner] * times + [probe.prober] * times:
+            self.target.greet(caller, probe.case, probe.spot.key)
 
     def run(self, probe: Probe) -> Trial:
         """A trial that fails is begun anew. To repeat one request would let the prober hit its own first try."""
@@ -104,6 +116,8 @@ class Trials:
                 self.announce(more * self.requests(probes[0].spot), "")
                 trials += [self.run(next(turns)) for _ in range(more)]
             verdict, detail = judge.by_timing(timings := timings_of(trials), _TESTS * self.replicas)
+            if counts := counted_leak(trials):
+                verdict, detail = judge.by_counts(counts)
             if verdict is not Verdict.INCONCLUSIVE or judge.shows_no_cache(timings):
                 break
         return verdict, detail, timings
