@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from extproc.cli import main
 from extproc.local.child import free_port
 from extproc.local.listener import EnvoyConfig
-from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, eventually, salt_of
+from tests.envoy.audited import Clock, Faulty
 from tests.people import bearer
 from tests.servers import serving
 from tests.site import Site
@@ -151,8 +151,9 @@ def test_todays_access_log(site):
     assert not missing("access_log_keys", key_paths(lines))
 
 
-def test_the_json_of_verify(own_envoy):
-    port = own_envoy.enter_context(serving(make_app(Engine(0))))
+def test_the_json_of_verify(own_envoy, monkeypatch):
+    monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
+    port = own_envoy.enter_context(serving(make_app(Faulty())))
     site = own_envoy.open(old_config(), f"http://127.0.0.1:{port}")
     flags = ("--endpoint", "chat", "--prompt-words", 80, "--repeats", 1)
     assert not missing("verify_keys", key_paths(verify(site.url, "--ca", site.state.ca, *flags)))

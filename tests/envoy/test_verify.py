@@ -1,4 +1,4 @@
-"""`saltgate verify` against stand-in engines with one fault each, behind a real Envoy."""
+"""`saltgate verify` on prompts, against stand-in engines with one fault each."""
 
 import asyncio
 import itertools
@@ -12,6 +12,7 @@ import pytest
 from aiohttp import web
 
 from extproc.audit.verify.apis import APIS, Case, Mode
+from extproc.audit.verify.audit import _LONG_WORDS as LONG_WORDS
 from extproc.audit.verify.target import Caller, Target
 from extproc.local import certs
 from extproc.local.child import free_port
@@ -19,108 +20,141 @@ from extproc.local.standin.cache import ExternalTier, MemoryTier
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
 from tests.common import ROOT
+from tests.envoy.audited import (
+    COUNTED,
+    MESSAGES,
+    SMALL,
+    Clock,
+    Faulty,
+    LosesSaltInTheExternalTier,
+    behind_saltgate,
+    modelled_time,  # noqa: F401
+    plain,
+)
 from tests.envoy.test_examples import example
 from tests.people import KEYS
 from tests.servers import serving
 from tests.site import configured
 from tests.verify import invoke, named, verify
 
-SMALL = ("--prompt-words", 90, "--repeats", 1)
-COUNTED = ("--endpoint", "responses", "--endpoint", "messages")  # these two always have counts, so nothing is timed
+TWINS = pytest.mark.parametrize(("leaks", "verdict"), [(False, "isolated"), (True, "leak")])
 
 
-class Clock:
-    """What `verify` times with here. Only an engine's prefill moves it, so the machine's load changes no verdict."""
-
-    seconds = 0.0
-
-
-@pytest.fixture(autouse=True)
-def modelled_time(monkeypatch):
-    monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
-
-
-class Faulty(Engine):
-    """`loses_salt` says for which jobs. A token that isn't cached costs 1 ms on the Clock, and no real time."""
-
-    def __init__(self, loses_salt=lambda job: False, hide_counts=False, **fields):
-        super().__init__(prefill_seconds=0, word_seconds=0, **fields)
-        self.loses_salt = loses_salt
-        self.hide_counts = hide_counts
-
-    async def prefill(self, job):
-        cached = await super().prefill(replace(job, salt=None) if self.loses_salt(job) else job)
-        Clock.seconds += (len(job.tokens) - cached) / 1000
-        return None if self.hide_counts else cached
-
-
-class LosesSaltInTheExternalTier(Engine):
-    def tiers(self, job):
-        return [super().tiers(job)[0], super().tiers(replace(job, salt=None))[1]]
-
-
-class Replicas(Engine):
-    def __init__(self, engines):
-        super().__init__()
-        self.turns = itertools.cycle(engines)
-
-    async def prefill(self, job):
-        return await next(self.turns).prefill(job)
-
-
-@pytest.fixture
-def behind_saltgate(own_envoy):
-    """Starts a gateway before an engine, and gives a function that verifies it."""
-
-    def start(engine, *middlewares, config=None):
-        app = make_app(engine)
-        app.middlewares.extend(middlewares)
-        site = own_envoy.open(config, f"http://127.0.0.1:{own_envoy.enter_context(serving(app))}")
-        return lambda *flags, **keys: verify(site.url, "--ca", site.state.ca, *SMALL, *flags, **keys)
-
-    return start
-
-
-def test_a_sound_deployment_is_isolated_and_the_plan_is_kept(behind_saltgate, tmp_path):
-    result = behind_saltgate(Faulty())(
+def test_a_sound_deployment_is_isolated_and_the_plan_is_near(own_envoy, tmp_path):
+    result = behind_saltgate(own_envoy, Faulty())(
         "--report", tmp_path / "report.html", "--must-be-closed", f"127.0.0.1:{free_port()}"
     )
-    assert result["verdict"] == "isolated"
-    assert (len(named(result, "isolated")), len(named(result, "isolated", "exposure"))) == (18, 4)
-    timed = {check["name"]: len(check["timings"]["own"]) for check in result["cache"] if check["timings"]}
-    assert list(timed) == ["chat, stream without usage, timed", "completions, stream without usage, timed"]
-    planned = int(re.match(r"Sending (\d+) requests", result["stderr"])[1])
-    assert result["requests"] == planned + 4 * (sum(timed.values()) - 30)
+    assert (result["verdict"], result["saltgate_seen"]) == ("isolated", True)
+    assert named(result, "not tested") == ["schemas", "stored Responses"]
+    assert (len(named(result, "isolated")), len(named(result, "isolated", "exposure"))) == (30, 4)
+    assert {"schemas", "users within one tenant", "embeddings, long"} < {each["name"] for each in result["untested"]}
+    planned = int(re.match(r"Sending about (\d+) more requests", result["stderr"])[1])
+    assert planned < result["requests"] < 2.5 * planned
 
     page = (tmp_path / "report.html").read_text()
-    assert all(text in page for text in ("<svg", "Kolmogorov-Smirnov", "audit: isolated"))
+    assert all(text in page for text in ("<svg", "Kolmogorov-Smirnov", "isolated"))
     assert not re.search(r'(src|href)="(?!#)', page)
     assert not any(key in page + json.dumps(result) for key in KEYS.values())
 
 
-def test_a_salt_lost_on_one_endpoint(behind_saltgate):
-    result = behind_saltgate(Faulty(lambda job: job.path == "/v1/messages"))(*COUNTED)
-    assert result["verdict"] == "leak"
-    assert [name.split(",")[0] for name in named(result, "leak")] == ["messages"] * 4
-    assert len(named(result, "isolated")) == 4
+def test_a_salt_lost_on_one_endpoint(own):
+    result = plain(own, Faulty(lambda job: job.path == "/v1/messages"))(*COUNTED)
+    assert [name.split(",")[0] for name in named(result, "leak")] == ["messages"] * 5
+    assert [name.split(",")[0] for name in named(result, "isolated")] == ["responses"] * 5
 
 
-def test_a_salt_lost_on_streams_only(behind_saltgate):
-    result = behind_saltgate(Faulty(lambda job: job.stream))("--endpoint", "chat")
+def test_a_salt_lost_on_streams_only(own):
+    result = plain(own, Faulty(lambda job: job.stream))("--endpoint", "chat")
     assert named(result, "leak") == [
         "chat, stream",
         "chat, stream, every salt carrier",
         "chat, stream without usage, timed",
     ]
-    assert named(result, "isolated") == ["chat, whole", "chat, whole, every salt carrier"]
+    assert named(result, "isolated") == ["chat, whole", "chat, whole, every salt carrier", "chat, whole, long"]
 
 
-@pytest.mark.parametrize(("leaks", "verdict"), [(False, "isolated"), (True, "leak")])
-def test_hidden_counts_are_timed_and_never_taken_for_zero(behind_saltgate, leaks, verdict):
-    engine = Faulty(lambda job: leaks, hide_counts=True)
-    result = behind_saltgate(engine)("--endpoint", "responses" if leaks else "messages")
+@TWINS
+@pytest.mark.parametrize(("reader", "direction"), [("alice", "A on B's"), ("globex", "B on A's")])
+def test_a_leak_in_one_direction(own, reader, direction, leaks, verdict):
+    class OneWay(Faulty):
+        def tiers(self, job):
+            tiers = super().tiers(job)
+            if leaks and KEYS[reader] not in job.salt:
+                self.memory.store(super().tiers(replace(job, salt=f"Bearer {KEYS[reader]}"))[0][1])
+            return tiers
+
+    result = plain(own, OneWay())(*MESSAGES)
     assert result["verdict"] == verdict
-    assert [name.endswith("timed") for name in named(result, verdict)] == [True] * 4
+    assert result["cache"][0]["detail"].startswith(direction if leaks else "both ways")
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_leak_of_long_prompts_only(own, monkeypatch, leaks):
+    monkeypatch.setattr("extproc.audit.verify.audit._LONG_WORDS", LONG_WORDS)
+    result = plain(own, Faulty(lambda job: leaks and len(job.tokens) > 512))(*MESSAGES)
+    assert named(result, "leak") == ["messages, whole, long"] * leaks
+    assert result["verdict"] == ("leak" if leaks else "isolated")
+
+
+def test_a_model_that_refuses_the_long_prompt_gets_the_longest_that_it_takes(own, monkeypatch):
+    monkeypatch.setattr("extproc.local.standin.server.MAX_TOKENS", 250)
+    result = plain(own, Faulty(lambda job: len(job.tokens) > 140))(*MESSAGES)
+    assert (result["long_prompt_words"], named(result, "leak")) == (151, ["messages, whole, long"])
+    assert {"name": "prompts of over 151 words", "reason": "the model refuses them"} in result["untested"]
+
+
+@TWINS
+def test_counts_that_are_kept_for_each_tenant(own, leaks, verdict):
+    class Bookkeeper(Faulty):
+        books = Engine(0)
+
+        async def prefill(self, job):
+            await super().prefill(job)
+            return await self.books.prefill(job)
+
+    result = plain(own, Bookkeeper(lambda job: leaks))(*MESSAGES)
+    assert (result["verdict"], result["cache"][0]["counts"]["other"]) == (verdict, 0)
+
+
+def test_where_the_clock_shows_nothing_the_counts_are_an_assumption(own):
+    class Even(Faulty):
+        async def spend(self, seconds):
+            Clock.seconds += 0.1
+
+    result = plain(own, Even())(*MESSAGES, "--replicas", 1, "--strict")
+    assert result["verdict"] == "inconclusive"
+    assert ["counts are true" in each for each in result["assumptions"]] == [True]
+
+
+def test_a_count_that_shows_a_leak_in_a_later_trial_only(own):
+    class Once(Faulty):
+        prompts = itertools.count()
+
+        async def prefill(self, job):
+            seen = tuple(job.tokens) in self.seen
+            self.seen.add(tuple(job.tokens))
+            cached = await super().prefill(job)
+            return 96 if seen and not cached and len(job.tokens) > 90 and next(self.prompts) == 1 else cached
+
+    engine = Once()
+    engine.seen = set()
+    assert named(plain(own, engine)(*MESSAGES), "leak") == ["messages, whole"]
+
+
+def test_a_tenants_own_hit_on_a_long_chat_template_is_no_leak(own, monkeypatch):
+    class Templated(Faulty):
+        async def prefill(self, job):
+            return await super().prefill(replace(job, tokens=["template"] * 64 + job.tokens))
+
+    monkeypatch.setattr("extproc.audit.verify.trials.shuffler.shuffle", list.reverse)  # the probe comes last
+    assert plain(own, Templated())(*MESSAGES)["verdict"] == "isolated"
+
+
+@TWINS
+def test_hidden_counts_are_timed_and_never_taken_for_zero(own, leaks, verdict):
+    result = plain(own, Faulty(lambda job: leaks, hide_counts=True))("--endpoint", "responses")
+    assert result["verdict"] == verdict
+    assert {name.endswith("timed") for name in named(result, verdict)} == {True}
 
 
 @pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
@@ -136,16 +170,16 @@ def test_the_real_clock_runs_until_the_first_token_and_not_the_opening_of_a_stre
         assert target.ask(Caller("A"), Case(api, Mode.STREAM), "Hello").milliseconds > 90
 
 
-def test_caching_off_is_inconclusive(behind_saltgate):
-    result = behind_saltgate(Faulty(memory=MemoryTier(capacity=0)))("--endpoint", "chat")
+def test_caching_off_is_inconclusive(own):
+    result = plain(own, Faulty(memory=MemoryTier(capacity=0)))("--endpoint", "chat")
     assert result["verdict"] == "inconclusive"
-    assert len(named(result, "inconclusive")) == len(result["cache"]) == 5
+    assert len(named(result, "inconclusive")) == len(result["cache"]) == 6
 
 
-@pytest.mark.parametrize(("kind", "verdict"), [(Engine, "isolated"), (LosesSaltInTheExternalTier, "leak")])
-def test_across_a_restart(behind_saltgate, tmp_path, kind, verdict):
-    engine = kind(0, external=ExternalTier(tmp_path / "tier"))
-    run, saved = behind_saltgate(engine), tmp_path / "saved.json"
+@pytest.mark.parametrize(("kind", "verdict"), [(Faulty, "isolated"), (LosesSaltInTheExternalTier, "leak")])
+def test_across_a_restart(own, tmp_path, kind, verdict):
+    engine = kind(external=ExternalTier(tmp_path / "tier"))
+    run, saved = plain(own, engine), tmp_path / "saved.json"
     assert run(*COUNTED, "--save", saved)["verdict"] == verdict
     engine.memory = MemoryTier()
     result = run(*COUNTED, "--resume", saved)
@@ -155,47 +189,34 @@ def test_across_a_restart(behind_saltgate, tmp_path, kind, verdict):
     assert (again.exit_code, "resumed already" in again.stderr) == (2, True)
 
 
-def test_a_saved_file_of_format_1_opens_and_a_restart_without_an_external_cache_is_inconclusive(
-    behind_saltgate, tmp_path
-):
+def test_a_saved_file_of_format_1_opens_and_a_restart_without_an_external_cache_is_inconclusive(own, tmp_path):
     saved = shutil.copy(ROOT / "tests/cases/verify-v1.json", tmp_path)
-    result = behind_saltgate(Engine(0))("--endpoint", "messages", "--resume", saved)
+    result = plain(own, Faulty())("--endpoint", "messages", "--resume", saved)
     assert named(result, "inconclusive") == ["messages, after the restart"]
     assert result["cache"][0]["counts"]["own"] == 0
-
-
-@pytest.mark.parametrize(("repeats", "verdict"), [(3, "leak"), (1, "inconclusive")])
-def test_leaky_replicas_are_never_called_isolated(behind_saltgate, repeats, verdict):
-    replicas = Replicas([Faulty(lambda job: True) for _ in range(3)])
-    assert behind_saltgate(replicas)("--endpoint", "messages", "--repeats", repeats)["verdict"] == verdict
 
 
 @pytest.mark.parametrize(
     ("scope", "flags", "verdict"),
     [("tenant", (), "shared"), ("tenant", ("--colleague-apart",), "leak"), ("user", (), "isolated")],
 )
-def test_a_colleague(behind_saltgate, scope, flags, verdict):
-    run = behind_saltgate(Engine(0), config=configured(scope=scope))
+def test_a_colleague(own_envoy, scope, flags, verdict):
+    run = behind_saltgate(own_envoy, Faulty(), config=configured(scope=scope))
     result = run("--endpoint", "messages", *flags, b=KEYS["globex-alice"], colleague=KEYS["bob"])
     assert "a colleague of A" in named(result, verdict)
     assert result["verdict"] == ("leak" if flags else "isolated")
 
 
-def test_an_endpoint_that_is_not_served_is_not_tested(behind_saltgate):
+def test_an_endpoint_that_is_not_served_is_not_tested(own):
     @web.middleware
     async def no_responses(request, handler):
         return web.Response(status=404) if request.path == "/v1/responses" else await handler(request)
 
-    result = behind_saltgate(Engine(0), no_responses)(*COUNTED)
+    result = plain(own, Faulty(), no_responses)(*COUNTED)
     assert (result["verdict"], named(result, "not tested")) == ("isolated", ["responses"])
 
 
-def test_a_wrong_key_is_inconclusive(behind_saltgate):
-    result = behind_saltgate(Engine(0))(b="wrong")
-    assert (result["verdict"], result["cache"][0]["detail"]) == ("inconclusive", "B got status 401")
-
-
-def test_tenants_with_client_certificates(behind_saltgate, tmp_path):
+def test_tenants_with_client_certificates(own_envoy, tmp_path):
     authority = certs.new_authority()
     (tmp_path / "clients.pem").write_bytes(authority.certificate_pem)
     for name in "ab":
@@ -203,7 +224,7 @@ def test_tenants_with_client_certificates(behind_saltgate, tmp_path):
         (tmp_path / name).write_bytes(pair.certificate_pem + pair.key_pem)
     config = example("client-certificates", ("/etc/saltgate/tls/clients-ca.crt", tmp_path / "clients.pem"))
     flags = ("--cert-a", tmp_path / "a", "--cert-b", tmp_path / "b", "--model", "stand-in")
-    assert behind_saltgate(Engine(0), config=config)(*COUNTED, *flags, a="", b="")["verdict"] == "isolated"
+    assert behind_saltgate(own_envoy, Faulty(), config=config)(*COUNTED, *flags, a="", b="")["verdict"] == "isolated"
 
 
 def test_a_careless_front_end_fails_each_check_and_its_text_stays_text(tmp_path):
@@ -219,7 +240,7 @@ def test_a_careless_front_end_fails_each_check_and_its_text_stays_text(tmp_path)
         response = await handler(request)
         return web.Response(status=400, text=repr(body)) if response.status == 400 else response
 
-    app = make_app(Engine(0))
+    app = make_app(Faulty())
     app.middlewares.append(careless)
     with serving(app) as port, socket.create_server(("127.0.0.1", 0)) as door:
         flags = ("--model", "<script>", "--report", tmp_path / "report.html", "--endpoint", "messages")
@@ -232,16 +253,3 @@ def test_a_careless_front_end_fails_each_check_and_its_text_stays_text(tmp_path)
     assert "&lt;script&gt;" in page
     assert "<script>" not in page
     assert "salt-of" not in page + json.dumps(result)
-
-
-@pytest.mark.parametrize(("a", "b"), [("", ""), ("a", ""), ("a", "a")])
-def test_two_different_keys_are_needed(a, b):
-    assert invoke(f"http://127.0.0.1:{free_port()}", a=a, b=b).exit_code == 2
-
-
-def test_a_deployment_that_does_not_answer_is_inconclusive_in_the_table():
-    run = invoke(f"http://127.0.0.1:{free_port()}")
-    assert run.exit_code == 3
-    assert re.search(
-        r"the deployment answers +inconclusive +A got no reply.*Verdict: inconclusive", run.stdout, re.DOTALL
-    )

@@ -2,15 +2,18 @@
 
 import random
 from collections import Counter
+from itertools import count
+from statistics import median
 
 import pytest
 
 from extproc.audit.verify import judge
-from extproc.audit.verify.apis import APIS, Case
+from extproc.audit.verify.apis import APIS, Api, Case
+from extproc.audit.verify.audit import Audit, Options
 from extproc.audit.verify.prompts import Prompts
 from extproc.audit.verify.results import Check, Counts, Timings, Verdict, overall
-from extproc.audit.verify.target import Caller, Sample
-from extproc.audit.verify.trials import Trials
+from extproc.audit.verify.target import Caller, Reply, Sample, Target
+from extproc.audit.verify.trials import Probe, Trials
 
 A, B = Caller("A"), Caller("B")
 
@@ -26,45 +29,95 @@ class Simulated:
         self.load = 1
         self.senders = {}
 
-    def ask(self, caller, _case, prompt):
+    def ask(self, caller, _case, prompt, _key=None):
         senders = self.senders.setdefault(prompt, set())
         speed_up = self.own_speed_up if caller in senders else self.leak_speed_up if senders else 1
         senders.add(caller)
         self.load = min(max(self.load * self.random.lognormvariate(0, 0.02), 0.7), 1.5)
         stall = self.random.expovariate(1 / 500) if self.random.random() < 0.05 else 0
-        return Sample(None, 500 / speed_up * self.load * self.random.lognormvariate(0, self.jitter) + stall, None)
+        return Sample(None, 500 / speed_up * self.load * self.random.lognormvariate(0, self.jitter) + stall)
 
 
-class Numbered:
-    count = 0
+class Deployment(Target):
+    """The same noise, for a whole audit. The counts, where there are some, never show the leak."""
 
-    def fresh(self):
-        self.count += 1
-        return self.count
+    def __init__(self, seed, leaks, counts):
+        super().__init__("http://simulated.invalid", None, "m", lambda: None)
+        self.cache, self.leaks, self.counts = Simulated(seed), leaks, counts
+
+    def request(self, *_):
+        return Reply(404, b"")
+
+    def ask(self, caller, case, subject, key=None):
+        self.requests += 1
+        cached = 384 * (caller in self.cache.senders.get(subject, ()))
+        self.cache.leak_speed_up = self.cache.own_speed_up if self.leaks(caller, subject[1]) else 1
+        return Sample(cached if self.counts else None, self.cache.ask(caller, case, subject).milliseconds)
+
+    def greet(self, *_):
+        return Sample(None, 1)
 
 
-@pytest.fixture
-def audits(monkeypatch):
-    def run(**how):
-        monkeypatch.setattr("extproc.audit.verify.trials.shuffler", random.Random(0))
-        trials = (Trials(Simulated(seed, **how), A, B, Numbered(), repeats=1) for seed in range(1000))
-        verdicts = Counter(each.time(Case(APIS[0]), 15, cases=3).verdict for each in trials)
-        print(dict(verdicts))
-        return verdicts
-
-    return run
+@pytest.fixture(autouse=True)
+def numbered_prompts(monkeypatch):
+    numbers = count()
+    monkeypatch.setattr(Api, "fresh", lambda _, words: (next(numbers), words))
+    monkeypatch.setattr(Api, "sibling", lambda api, _, words: api.fresh(words))
+    monkeypatch.setattr("extproc.audit.verify.trials.shuffler", random.Random(0))
 
 
-def test_no_sound_system_of_1000_is_called_leaky(audits):
-    verdicts = audits()
+def timings(**how):
+    probe = Probe(Case(APIS[0]), A, B, 400)
+    done = [Trials(Simulated(seed, **how), 1, 15, lambda *_: None).time([probe]) for seed in range(1000)]
+    verdicts = Counter(verdict for verdict, _, _ in done)
+    print(dict(verdicts), "median trials:", median(len(each.own) for _, _, each in done))
+    return verdicts
+
+
+def audits(number, leaks, counts, endpoints=tuple(api.name for api in APIS)):
+    options = Options(A, B, endpoints=endpoints, repeats=1)
+    done = [Audit(Deployment(seed, leaks, counts), options, lambda *_: None).run() for seed in range(number)]
+    verdicts = Counter(each.verdict for each in done)
+    print(dict(verdicts), "median trials:", median(each.requests // 4 for each in done))
+    return verdicts
+
+
+def test_of_1000_sound_systems_none_is_called_leaky_and_few_are_left_in_doubt():
+    verdicts = timings()
     assert verdicts[Verdict.LEAK] == 0
-    assert verdicts[Verdict.ISOLATED] > 500
+    assert verdicts[Verdict.INCONCLUSIVE] < 50
 
 
-def test_no_twofold_leak_of_1000_is_called_isolated(audits):
-    verdicts = audits(leak_speed_up=2)
+def test_no_twofold_leak_of_1000_is_called_isolated():
+    verdicts = timings(leak_speed_up=2)
     assert verdicts[Verdict.ISOLATED] == 0
     assert verdicts[Verdict.LEAK] > 950
+
+
+@pytest.mark.parametrize("counts", [True, False], ids=["counts", "counts hidden"])
+def test_whole_audits_of_sound_systems(counts):
+    verdicts = audits(100, lambda caller, words: False, counts)
+    assert verdicts[Verdict.LEAK] == 0
+    assert verdicts[Verdict.INCONCLUSIVE] < 5
+
+
+LEAKS = {
+    "one way": lambda caller, words: caller is A,
+    "long only": lambda caller, words: words > 512,
+    "one way and long only": lambda caller, words: caller is A and words > 512,
+}
+
+
+@pytest.mark.parametrize("counts", [True, False], ids=["counts for each tenant", "counts hidden"])
+@pytest.mark.parametrize("leak", LEAKS)
+def test_whole_audits_of_leaking_systems_with_one_api(leak, counts):
+    verdicts = audits(50, LEAKS[leak], counts, ["messages"])
+    assert verdicts[Verdict.ISOLATED] == 0
+    assert verdicts[Verdict.LEAK] > 45
+
+
+def test_at_a_glance_a_fast_owner_does_not_make_a_hit_look_like_a_miss():
+    assert judge.lead_of_misses(Timings(own=[100], other=[100], never=[500], first=[100]), 0.5) == -1
 
 
 def around(milliseconds, spread=1):

@@ -56,7 +56,8 @@ def save(path: Path, trials: Trials, probes: Sequence[Probe]) -> None:
     salt, target = nonce(), trials.target
     if not probes:
         raise Failure("no generation API is served")
-    saved = Saved(1, target.find_model(probes[0].owner), salt, _fingerprint(probes[0].owner, salt), {})
+    model = target.find_model(probes[0].owner).encode(errors="replace").decode()
+    saved = Saved(1, model, salt, _fingerprint(probes[0].owner, salt), {})
     for probe in (_steered(target, each, salt) for each in probes):
         api = probe.case.api
         number = 1 if trials.run(probe).counts else 2 * trials.trials
