@@ -1,5 +1,8 @@
 """What the commands share."""
 
+import os
+import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -56,3 +59,24 @@ def extra(name: str) -> Iterator[None]:
         yield
     except ModuleNotFoundError as error:
         raise Problem(f"This command needs {error.name}. Install the extra saltgate[{name}].") from None
+
+
+class Judging(click.Command):
+    """A command whose statuses 0 and 1 are verdicts, so that no failure of its own may end with either."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (Problem, OSError) as problem:
+            raise click.UsageError(str(problem)) from None
+        except KeyboardInterrupt:
+            sys.exit(130)
+        except SystemExit as end:
+            if isinstance(end.__context__, BrokenPipeError):  # rich ends with 1 on it
+                sys.exit(os.EX_IOERR)
+            raise
+        except click.UsageError:
+            raise
+        except Exception:
+            traceback.print_exc()
+            sys.exit(os.EX_SOFTWARE)

@@ -1,11 +1,8 @@
-"""`saltgate verify` and `saltgate check`."""
+"""`saltgate verify`."""
 
-import json
 import os
 import re
 import sys
-import traceback
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,29 +10,8 @@ from urllib.parse import urlsplit
 import click
 
 from extproc.address import Address
-from extproc.commands.options import FILE, PATH, Parsed, extra, option
+from extproc.commands.options import FILE, PATH, Judging, Parsed, extra, option
 from extproc.problem import Problem
-
-
-class Judging(click.Command):
-    """A command whose statuses 0 and 1 are verdicts, so that no failure of its own may end with either."""
-
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (Problem, OSError) as problem:
-            raise click.UsageError(str(problem)) from None
-        except KeyboardInterrupt:
-            sys.exit(130)
-        except SystemExit as end:
-            if isinstance(end.__context__, BrokenPipeError):  # rich ends with 1 on it
-                sys.exit(os.EX_IOERR)
-            raise
-        except click.UsageError:
-            raise
-        except Exception:
-            traceback.print_exc()
-            sys.exit(os.EX_SOFTWARE)
 
 
 def _url(text: str) -> str:
@@ -143,29 +119,3 @@ def verify(
     if report:
         report.write_text(page.render(result), "utf-8")
     sys.exit(terminal.EXIT_CODES[result.verdict])
-
-
-@click.command(cls=Judging)
-@click.argument("envoy_config", type=click.Path(path_type=Path, exists=True, dir_okay=False))
-@option("--cluster", "clusters", multiple=True, help="A vLLM cluster. By default they are inferred.")
-@option("--kv-transfer-config", metavar="JSON", help="What vLLM gets under this flag.")
-@option("--json", "as_json", is_flag=True, help="Print JSON.")
-def check(envoy_config: Path, clusters: tuple[str, ...], kv_transfer_config: str | None, as_json: bool) -> None:
-    """Find set-ups that break isolation in a bootstrap or a /config_dump. Exits 0 if it is sound, else 1."""
-    with extra("check"):
-        from extproc.audit.check import config, connector, run
-
-    try:
-        connectors = connector.parse(kv_transfer_config) if kv_transfer_config else []
-    except ValueError as error:
-        raise click.UsageError(f"--kv-transfer-config {error}.") from None
-    findings = run.check(config.load(envoy_config), clusters, connectors)
-    sound = run.is_sound(findings)
-    if as_json:
-        click.echo(json.dumps({"sound": sound, "findings": [asdict(finding) for finding in findings]}, indent=2))
-    else:
-        for each in findings:
-            place, danger = (json.dumps(text, ensure_ascii=False)[1:-1] for text in (each.place, each.danger))
-            click.echo(f"{each.level}: {each.rule}\n  Place:  {place}\n  Danger: {danger}\n  Fix:    {each.fix}\n")
-        click.echo(f"{envoy_config} is {'sound' if sound else 'not shown to be sound'}.")
-    sys.exit(0 if sound else 1)
