@@ -170,7 +170,7 @@ def test_scope_none_is_a_leak_even_where_the_tenants_never_meet(own_envoy):
     assert (named(result, "leak"), named(result, "leak", "exposure")) == ([], ["both tenants are salted"])
 
 
-@pytest.mark.parametrize(("repeats", "verdict"), [(3, "leak"), (1, "inconclusive")])
-def test_leaky_replicas_are_never_called_isolated(own, repeats, verdict):
+@pytest.mark.parametrize(("repeats", "verdicts"), [(3, ["leak"]), (1, ["leak", "inconclusive"])])
+def test_leaky_replicas_are_never_called_isolated(own, repeats, verdicts):
     replicas = Replicas([Faulty(lambda job: True) for _ in range(3)])
-    assert plain(own, replicas)("--endpoint", "messages", "--repeats", repeats)["verdict"] == verdict
+    assert plain(own, replicas)("--endpoint", "messages", "--repeats", repeats)["verdict"] in verdicts

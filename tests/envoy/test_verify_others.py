@@ -5,6 +5,7 @@ import json
 import pytest
 from aiohttp import web
 
+from extproc.local.pinning import pin_responses
 from extproc.local.standin.cache import MemoryTier
 from tests.envoy.audited import (
     MESSAGES,
@@ -64,9 +65,12 @@ def test_a_probe_that_could_not_have_hit_is_not_tested(own):
 
 
 def test_stored_responses_behind_saltgate(own_envoy):
-    run = behind_saltgate(own_envoy, Faulty(stores_responses=True), config=configured(open="stored_responses"))
+    pin_responses(config := configured(open="stored_responses"))
+    run = behind_saltgate(own_envoy, Faulty(stores_responses=True), config=config)
     result = run("--endpoint", "responses")
-    assert row(result, "stored Responses")["verdict"] == result["verdict"] == "isolated"
+    assert (result["verdict"], "stored Responses" in named(result, "isolated")) == ("isolated", True), str(
+        result["cache"]
+    )
 
 
 def test_stored_responses_that_anyone_can_continue(own):
