@@ -5,7 +5,6 @@ import json
 import pytest
 from aiohttp import web
 
-from extproc.local.pinning import pin_responses
 from extproc.local.standin.cache import MemoryTier
 from tests.envoy.audited import (
     MESSAGES,
@@ -65,12 +64,9 @@ def test_a_probe_that_could_not_have_hit_is_not_tested(own):
 
 
 def test_stored_responses_behind_saltgate(own_envoy):
-    pin_responses(config := configured(open="stored_responses"))
-    run = behind_saltgate(own_envoy, Faulty(stores_responses=True), config=config)
-    result = run("--endpoint", "responses")
-    assert (result["verdict"], "stored Responses" in named(result, "isolated")) == ("isolated", True), str(
-        result["cache"]
-    )
+    run = behind_saltgate(own_envoy, Faulty(stores_responses=True), config=configured(open="stored_responses"))
+    result = run("--endpoint", "responses", "--model", "stand-in")
+    assert row(result, "stored Responses")["verdict"] == result["verdict"] == "isolated", str(result)
 
 
 def test_stored_responses_that_anyone_can_continue(own):
