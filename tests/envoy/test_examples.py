@@ -1,6 +1,7 @@
 """Each file in envoy/examples/ on a real Envoy. Only addresses and file names are changed."""
 
 import json
+import runpy
 import subprocess
 import time
 
@@ -11,18 +12,24 @@ from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from extproc.address import Address
+from extproc.audit.check import config as configs
+from extproc.audit.check import run
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.local.examples import examples
 from extproc.local.gateway import find_envoy
 from extproc.local.listener import EnvoyConfig
+from extproc.local.pinning import pin_responses
+from extproc.local.usage import count_usage
 from tests.common import ROOT, eventually, salt_of
+from tests.envoy import raw
 from tests.envoy.mistakes import per_route
 from tests.envoy.test_usage import OLDEST
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 
 EXAMPLES = ROOT / "envoy/examples"
+NAMES = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
+OWN_KEYS = ("credentials: []", "credentials: [{key: key-of-acme, client: acme}, {key: key-of-globex, client: globex}]")
 FORGERIES = {"x-tenant": "globex", "x-user": "bob", "x-tenant-id": "globex"}
 
 
@@ -34,8 +41,37 @@ def example(name, *replacements):
     return EnvoyConfig(text)
 
 
+def assert_complete(site, headers=None, client=None, under=""):
+    """The probes need no key, and the list of models needs an identity."""
+    client = client or site.client
+    assert [client.get(under + path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
+    assert site.engine.take() == []
+    assert client.get(under + "/v1/models", headers=bearer("alice") if headers is None else headers).status_code == 200
+    assert site.engine.one().path == "/v1/models"
+
+
 def test_every_example_has_a_test():
-    assert [path.stem for path in EXAMPLES.iterdir() if f"test_{path.stem.replace('-', '_')}" not in globals()] == []
+    assert [name for name in NAMES if f"test_{name.replace('-', '_')}" not in globals()] == []
+
+
+def test_the_examples_are_current():
+    generated = runpy.run_path(EXAMPLES / "generate.py")["examples"]()
+    assert {path.name: path.read_text() for path in EXAMPLES.glob("*.yaml")} == generated, "Run `make examples`."
+
+
+def test_the_examples_for_usage_and_stored_responses_are_what_up_builds():
+    usage, stored = EnvoyConfig(), EnvoyConfig()
+    count_usage(usage, Address("127.0.0.1", 9902))
+    stored.set_settings({"open": "models,stored_responses"})
+    pin_responses(stored)
+    assert example("usage").bootstrap == usage.bootstrap
+    assert example("stored-responses").bootstrap == stored.bootstrap
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_check_finds_only_what_an_example_is_about(name):
+    meant = {"public-and-private": {"route-wider"}, "shared-listener": {"path-normalization"}}
+    assert {finding.rule for finding in run.check(configs.load(EXAMPLES / f"{name}.yaml"))} == meant.get(name, set())
 
 
 def test_jwt(own_envoy, tmp_path):
@@ -51,6 +87,7 @@ def test_jwt(own_envoy, tmp_path):
     seen = site.passed(who=None, headers=[token(org="acme", sub="auth0|42"), *FORGERIES.items()])
     assert seen.salt == salt_of("v1|prod|user|acme/auth0%7C42")
     assert "authorization" not in seen.headers
+    assert_complete(site, [token(org="acme", sub="a")])
     assert site.passed(who=None, headers=[token(org="clinic", sub="n")]).salt == salt_of("v1|prod|user@1|clinic/n")
     for headers, status in [
         ([token(stranger, org="acme", sub="a")], 401),
@@ -89,6 +126,7 @@ def test_ext_authz(own_envoy):
         return {"who": None, "headers": FORGERIES | {"authorization": name, "x-cache-scope": "user"}}
 
     assert site.passed(**sent_as("alice")).salt == salt_of("v1|prod|user|acme/alice")
+    assert_complete(site, {"authorization": "alice"})
     assert site.refused(**sent_as("userless")).status_code == 403
     for name in ("stranger", "missing", "empty"):
         assert site.refused(**sent_as(name)).status_code == 401, name
@@ -111,6 +149,7 @@ def test_client_certificates(own_envoy, tmp_path):
 
     acme = "spiffe://example.com/acme"
     assert site.passed(client=client(acme), headers=FORGERIES).salt == salt_of(f"v1|prod|tenant|{acme}")
+    assert_complete(site, {}, client(acme))
     assert site.refused(client=client("no-uri.example.com")).status_code == 401
     for refused in (site.client, client(acme, issuer=certs.new_authority())):
         with pytest.raises(httpx.TransportError):
@@ -118,9 +157,16 @@ def test_client_certificates(own_envoy, tmp_path):
     assert site.engine.take() == []
 
 
-def test_api_key_auth(own_envoy):
+def test_api_key_auth_admits_nobody_as_shipped(own_envoy):
     site = own_envoy.open(example("api-key-auth"))
-    acme, globex = (("authorization", f"Bearer replace-this-{name}-key") for name in ("acme", "globex"))
+    for key in ("KEY", "key-of-acme", ""):
+        assert site.refused(who=None, headers=FORGERIES | {"x-api-key": key}).status_code == 401
+
+
+def test_api_key_auth(own_envoy):
+    site = own_envoy.open(example("api-key-auth", OWN_KEYS))
+    acme, globex = (("authorization", f"Bearer key-of-{name}") for name in ("acme", "globex"))
+    assert_complete(site, [acme])
     assert site.passed(who=None, headers=[acme, *FORGERIES.items()]).salt == salt_of("v1|prod|tenant|acme")
     assert site.passed(who=None, headers={"x-api-key": globex[1][7:]}).salt == salt_of("v1|prod|tenant|globex")
     for headers in ({}, FORGERIES, bearer("acme"), [acme, globex], {"x-api-key": ""}):
@@ -129,7 +175,7 @@ def test_api_key_auth(own_envoy):
 
 @pytest.mark.parametrize("stripped", [True, False])
 def test_only_the_strip_stops_a_forged_header_where_a_route_turns_api_key_auth_off(own_envoy, stripped):
-    config = example("api-key-auth")
+    config = example("api-key-auth", OWN_KEYS)
     off = {"@type": "type.googleapis.com/envoy.config.route.v3.FilterConfig", "disabled": True}
     config.routes[0]["typed_per_filter_config"] = {"envoy.filters.http.api_key_auth": off}
     if not stripped:
@@ -143,6 +189,7 @@ def test_only_the_strip_stops_a_forged_header_where_a_route_turns_api_key_auth_o
 
 def test_public_and_private(own_envoy):
     site = own_envoy.open(example("public-and-private"))
+    assert_complete(site)
     assert site.passed(who="alice").salt == salt_of("v1|prod|user|acme/alice")
     seen = site.passed("/public/v1/completions", {"cache_salt": "mine"}, "alice")
     assert (seen.path, seen.json) == ("/v1/completions", {})
@@ -164,6 +211,26 @@ def test_shared_listener(own_envoy):
     seen = website.one()
     assert (seen.body, seen.headers["authorization"]) == (b"not json", bearer("acme")["authorization"])
     assert site.engine.take() == []
+
+    assert_complete(site, under="/llm")
+    website.reply_headers = {"location": "/elsewhere", "x-cache-scope": "its own"}
+    for path in ("/healthz", "/readyz", "/v1/models", "/files/a%2Fb", "/a//b/../c"):
+        response = raw.http1(site, "GET", path, {})
+        assert (response.status, website.one().path) == (200, path)
+        assert {name: response.getheader(name) for name in website.reply_headers} == website.reply_headers
+    for path in ("/llm/../metrics", "/llm/v1/completions/../../metrics", "/llm//metrics", "/llm/v1%2Fcompletions"):
+        assert raw.http1(site, "POST", path, raw.HEADERS | {"content-length": 2}, b"{}").status == 404
+    assert (site.engine.take(), website.take()) == ([], [])
+
+
+def test_on_the_shared_listener_only_vllm_gets_errors_in_json(own_envoy):
+    config = example("shared-listener")
+    config.point("website", [])
+    del config.cluster("vllm")["health_checks"]
+    site = own_envoy.open(config, f"http://127.0.0.1:{free_port()}")
+    assert site.post("/llm/v1/completions").json()["error"]["code"] == "unavailable"
+    other = site.post("/shop")
+    assert (other.status_code, other.headers["content-type"], other.text) == (503, "text/plain", "no healthy upstream")
 
 
 def test_two_models(own):
@@ -195,7 +262,7 @@ def test_two_models(own):
         response = site.client.get("/v1/models?limit=9", headers=bearer(who))
         assert [model["id"] for model in response.json()["data"]] == names
         assert (response.headers["content-type"], response.headers.get("x-cache-replica")) == ("application/json", None)
-    assert site.client.get("/v1/models").status_code == 401
+    assert [site.client.get(path).status_code for path in ("/v1/models", "/healthz")] == [401, 200]
     assert [engine.take() for engine in (site.engine, *replicas)] == [[], [], []]
     named = [site.post(who=who).headers.get("x-cache-replica") for who in ("nurse", "acme")]
     assert named == [str(site.engine.address), None]
@@ -220,10 +287,12 @@ def test_rate_limits(own_envoy):
         assert site.passed(who=who, client=elsewhere).salt == salt_of("v1|prod|tenant|acme")
     limited(who="acme", client=elsewhere)
     assert site.passed(who="globex", client=elsewhere).salt == salt_of("v1|prod|tenant|globex")
+    assert_complete(site, bearer("globex"), elsewhere)
 
 
 def test_browser(own_envoy):
     site = own_envoy.open(example("browser"))
+    assert_complete(site)
     origin = {"origin": "https://app.example.com"}
     asking = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,x-cache-scope"}
     preflight = site.client.options("/v1/completions", headers=origin | asking)
@@ -245,6 +314,8 @@ def test_usage(own_envoy):
     config = example("usage", ("port_value: 9902", f"port_value: {port}"))
     config.point("envoy_admin", [own_envoy.admin_address])
     site = own_envoy.open(config, own_envoy.start_stand_in().url)
+    assert site.client.get("/healthz").status_code == 200
+    assert site.client.get("/v1/models", headers=bearer("acme")).json()["data"][0]["id"] == "stand-in"
     tokens = site.post().json()["usage"]["completion_tokens"]
     line = f'envoy_saltgate_completion_tokens_total{{tenant="acme",model="stand-in"}} {tokens}\n'
     eventually(lambda: line in httpx.get(f"http://127.0.0.1:{port}/stats/prometheus", trust_env=False).text)
@@ -254,10 +325,7 @@ def test_stored_responses(own_envoy):
     config, engine = example("stored-responses"), own_envoy.start_recorder()
     config.point("vllm-pinned", [engine.address])
     site = own_envoy.open(config)
+    assert_complete(site)
     assert site.passed("/v1/responses", {"input": "x", "store": False}).salt == salt_of("v1|prod|tenant|acme")
     assert site.post("/v1/responses", {"input": "x"}).status_code == 200
     assert (engine.one().salt, site.engine.take()) == (salt_of("v1|prod|tenant|acme"), [])
-
-
-def test_the_generated_examples_are_current():
-    assert {name: (EXAMPLES / name).read_text() for name in examples()} == examples(), "Run `make examples`."
