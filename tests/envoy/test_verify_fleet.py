@@ -65,6 +65,7 @@ def test_a_sound_fleet_needs_no_assumption_but_each_replica_must_be_seen(fleet):
     result = run("--strict", "--replicas", 2)
     assert (result["verdict"], result["assumptions"], result["replicas"]) == ("isolated", [], sorted(addresses))
     result = run("--replicas", 3)
+    assert result["stated_replicas"] == 3
     assert (result["verdict"], named(result, "inconclusive")) == ("inconclusive", ["every replica is tested"])
 
 

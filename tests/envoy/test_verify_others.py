@@ -10,13 +10,15 @@ from tests.envoy.audited import (
     MESSAGES,
     Clock,
     Faulty,
+    app_of,
     behind_saltgate,
     modelled_time,  # noqa: F401
     plain,
     row,
 )
+from tests.servers import serving
 from tests.site import configured
-from tests.verify import named
+from tests.verify import named, verify
 
 
 @pytest.mark.parametrize(("media", "verdict"), [("scoped", "isolated"), ("shared", "leak")])
@@ -84,3 +86,9 @@ def test_the_render_routes(own, path, status, verdict):
 
     result = plain(own, Faulty(), render)("--endpoint", "embeddings")
     assert (result["verdict"], path in row(result, "unsafe endpoints")["detail"]) == (verdict, status == 400)
+
+
+@pytest.mark.parametrize("name", ["images", "schemas"])
+def test_the_ways_around_the_salt_are_tried_also_where_no_text_endpoint_is_chosen(own, name):
+    url = f"http://127.0.0.1:{own.enter_context(serving(app_of(Faulty())))}"
+    assert row(verify(url, "--endpoint", name), "a request without a key")["verdict"] == "leak"

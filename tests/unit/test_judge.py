@@ -152,6 +152,24 @@ def test_b_is_judged_against_a_prompt_that_nobody_sent(own, other, never, verdic
     assert judge.by_counts(Counts(own, other, never))[0] is verdict
 
 
+def test_a_hit_on_the_probers_own_opening_is_no_leak_however_large_the_blocks(monkeypatch):
+    class LargeBlocks:
+        def __init__(self):
+            self.sent = set()
+
+        def ask(self, caller, _case, prompt, _key):
+            parts = {(caller, prompt[0]), (caller, prompt)}
+            cached = 128 * len(parts & self.sent)
+            self.sent |= parts
+            return Sample(cached, 1)
+
+    monkeypatch.setattr(Api, "sibling", lambda api, prompt, words: (prompt[0], api.fresh(words)))
+    trials = Trials(LargeBlocks(), 1, 15, lambda *_: None)
+    counts = [trials.run(Probe(Case(APIS[0]), A, B, 400)).counts for _ in range(20)]
+    assert {each.other for each in counts} == {0, 128}
+    assert {judge.by_counts(each)[0] for each in counts} == {Verdict.ISOLATED}
+
+
 def test_closed_doors_alone_are_not_isolation():
     assert overall([Check("", Verdict.NOT_TESTED, "")], [Check("", Verdict.ISOLATED, "")]) is Verdict.INCONCLUSIVE
 

@@ -93,6 +93,7 @@ class Audit:
             {caller.name: caller.description for caller in (options.a, options.b)},
             bool(self.target.scopes),
             options.strict,
+            options.replicas,
         )
 
     def _probe(self) -> None:
@@ -118,7 +119,7 @@ class Audit:
         self._across_replicas(text)
         self._colleague(served[0])
         with self._attempt(self.exposure, "the ways around the salt"):
-            b, basic = self.options.b, apis or text
+            b, basic = self.options.b, apis or others
             self.exposure.append(exposure.keyless(self.target, basic, b.certificate is not None))
             self.exposure.append(exposure.closed_endpoints(self.target, b))
             self.exposure.append(exposure.quoted_salt(self.target, b, basic))

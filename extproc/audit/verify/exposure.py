@@ -43,7 +43,7 @@ def keyless(target: Target, cases: Sequence[Case], by_certificate: bool) -> Chec
     name = "a request without a key is refused"
     for api, model in ((case.api, case.model or target.model or "") for case in cases):
         try:
-            body = api.body(model, "Hello", Mode.WHOLE)
+            body = api.body(model, api.fresh(1), Mode.WHOLE)
             status = target.request(NOBODY, "POST", api.path, body).status
         except Failure:
             if by_certificate:  # the refusal is in the TLS handshake

@@ -40,8 +40,8 @@ def _with_image(api: Api, text_type: str, part: Callable[[str], Json]) -> Api:
     return Api(f"images on {api.name}", api.path, fields, make=_png)
 
 
-def _with_schema(schema: str) -> Json:
-    form = {"type": "json_schema", "json_schema": {"name": "audit", "schema": json.loads(schema)}}
+def _with_schema(schema: object) -> Json:
+    form = {"type": "json_schema", "json_schema": {"name": "audit", "schema": json.loads(str(schema))}}
     return _CHAT.fields(Prompts(8).fresh()) | {"response_format": form}
 
 

@@ -76,6 +76,8 @@ class Result:
     """For A and B, the id of the key or the fingerprint of the certificate file."""
     saltgate_seen: bool
     strict: bool
+    stated_replicas: int | None = None
+    """The operator's word, from --replicas."""
 
 
 def overall(cache: Iterable[Check], exposure: Iterable[Check], unaccepted: Sequence[str] = ()) -> Verdict:

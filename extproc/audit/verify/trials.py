@@ -106,7 +106,12 @@ class Trials:
         arms.insert(
             2 if probe.planted_on else shuffler.randrange(3) if home.replica else 0, ("own", probe.owner, subject)
         )
-        return Trial(first, **{name: ask(caller, text) for name, caller, text in arms})
+        trial = Trial(first, **{name: ask(caller, text) for name, caller, text in arms})
+        if counted_leak([trial]):
+            # The later of two siblings may hit the earlier one's opening, which can complete a large block.
+            later = ask(probe.prober, api.sibling(subject, probe.words)).cached or 0
+            return replace(trial, never=replace(trial.never, cached=max(later, trial.never.cached or 0)))
+        return trial
 
     def time(self, probes: Sequence[Probe], done: Sequence[Trial] = ()) -> tuple[Verdict, str, Timings]:
         """Takes the probes in turn until the statistics decide, so that trials go where the doubt is."""
