@@ -1,5 +1,6 @@
 """The commands that start servers."""
 
+import re
 from pathlib import Path
 
 import click
@@ -22,6 +23,13 @@ state_option = option(
 )
 
 
+def _socket_mode(text: str) -> int:
+    # Without the owner's access, a second sidecar couldn't tell that the socket is in use.
+    if not re.fullmatch("0?[67][0-7][0-7]", text):
+        raise ValueError("must be three octal digits that let the owner read and write, such as 660")
+    return int(text, 8)
+
+
 @click.command()
 @option(
     "--listen",
@@ -30,6 +38,10 @@ state_option = option(
     metavar="unix:PATH|HOST:PORT",
     help="Further workers take PATH.1, PATH.2 and so on, or the next ports.",
 )
+@option("--socket-mode", type=Parsed(_socket_mode), metavar="OCTAL", help="The mode of unix sockets, such as 660.")
+@option("--tls-cert", type=PATH, help="The sidecar's certificate, for mutual TLS on a TCP address.")
+@option("--tls-key", type=PATH, help="The key of that certificate.")
+@option("--tls-client-ca", type=PATH, help="The CA of Envoy's client certificate. It must sign no other client's.")
 @option("--tenants", "tenants_file", type=PATH, help="The tenants file. Changes take effect without a restart.")
 @option("--secret-file", type=PATH, help="A file with the secret, in place of CACHE_SALT_SECRET.")
 @option(
@@ -45,6 +57,10 @@ state_option = option(
 @setting_options
 def serve(
     listen: Address,
+    socket_mode: int | None,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    tls_client_ca: Path | None,
     tenants_file: Path | None,
     secret_file: Path | None,
     upload_budget: int,
@@ -55,9 +71,16 @@ def serve(
 ) -> None:
     """Run the sidecar. The settings' flags are defaults, which Envoy's listener overrides."""
     from extproc.sidecar import supervisor
-    from extproc.sidecar.config import Config
+    from extproc.sidecar.config import Config, TlsFiles
     from extproc.sidecar.secret import load_engine_key, load_secret
 
+    tls = TlsFiles(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key and tls_client_ca else None
+    if not tls and (tls_cert or tls_key or tls_client_ca):
+        raise click.UsageError("--tls-cert, --tls-key and --tls-client-ca go together.")
+    if tls and listen.port is None:
+        raise click.UsageError("Mutual TLS needs --listen HOST:PORT. A unix socket is guarded by --socket-mode.")
+    if socket_mode is not None and listen.port is not None:
+        raise click.UsageError("--socket-mode needs --listen unix:PATH.")
     defaults = Settings().override((PREFIX + name, text) for name, text in given_settings(flags).items())
     secret, addresses = load_secret(secret_file), listen.for_workers(workers)
     supervisor.serve(
@@ -70,6 +93,8 @@ def serve(
             admin,
             metrics_by_tenant,
             upload_budget * 2**20,
+            socket_mode,
+            tls,
         )
     )
 

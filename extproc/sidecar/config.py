@@ -9,6 +9,13 @@ from extproc.isolation.settings import Settings
 
 
 @dataclass(frozen=True)
+class TlsFiles:
+    cert: Path
+    key: Path
+    client_ca: Path
+
+
+@dataclass(frozen=True)
 class Config:
     addresses: list[Address]
     """One for each worker."""
@@ -20,6 +27,10 @@ class Config:
     metrics_by_tenant: bool
     upload_budget: int
     """Bytes, for each worker."""
+    socket_mode: int | None
+    """For unix sockets. Without it, the umask decides."""
+    tls: TlsFiles | None
+    """For TCP addresses."""
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
 from extproc.isolation.identity import Tenants
-from extproc.problem import Problem
-from extproc.sidecar import process, tuning
+from extproc.sidecar import process, transport, tuning
 from extproc.sidecar.budget import Budget
 from extproc.sidecar.config import Config, Orders
 from extproc.sidecar.journal import Journal
@@ -50,6 +49,7 @@ class Worker:
     def __init__(self, config: Config, index: int) -> None:
         metrics = Metrics(config.secret, config.metrics_by_tenant)
         take_over(metrics.dropped_lines.inc)
+        self.config = config
         self.address = config.addresses[index]
         self.processor = Processor(
             config.defaults,
@@ -110,10 +110,7 @@ class Worker:
         server.add_registered_method_handlers(SERVICE, {"Process": handler})
         self._checks = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._checks, server)
-        try:
-            server.add_insecure_port(str(self.address))
-        except RuntimeError:
-            raise Problem(f"Can't listen on {self.address}. Check that its folder exists and is writable.") from None
+        transport.bind(server, self.address, self.config.socket_mode, self.config.tls)
         await server.start()
 
     async def _drain(self) -> None:
