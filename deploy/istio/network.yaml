@@ -1,0 +1,16 @@
+# Closes all ports of the vLLM pods to everything but the gateway's pods. Add a policy for Prometheus if you need one.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: vllm-only-from-the-gateway, namespace: llm}
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: vllm}  # EDIT: your vLLM pods
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: istio-ingress}
+          podSelector:
+            matchLabels:
+              istio: ingress  # EDIT: your gateway
+      ports: [{port: 8000}]
