@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -54,49 +54,41 @@ class MutualTls:
 
     def __init__(self, files: TlsFiles) -> None:
         self._files = files
-        self._in_force = _Pems.load(files)
-        self._complaint = ""
+        self._seen = self._contents()
         self.credentials = grpc.dynamic_ssl_server_credentials(
-            self._in_force.for_grpc(), self._renewed, require_client_authentication=True
+            _load(files), self._renewed, require_client_authentication=True
         )
 
+    def _contents(self) -> list[bytes] | None:
+        with suppress(OSError):  # _load names the cause
+            return [path.read_bytes() for path in astuple(self._files)]
+        return None
+
     def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
+        # Anyone can start a handshake, and an RSA key is slow to parse. So only changed files are parsed.
+        before, self._seen = self._seen, self._contents()
+        if self._seen == before:
+            return None
         try:
-            pems = _Pems.load(self._files)
+            renewed = _load(self._files)
         except Problem as problem:  # mostly a renewal that is half done
-            if str(problem) != self._complaint:
-                log("warning", "tls_not_reloaded", message=str(problem))
-            self._complaint = str(problem)
+            log("warning", "tls_not_reloaded", message=str(problem))
             return None
-        self._complaint = ""
-        if pems == self._in_force:
-            return None
-        self._in_force = pems
         log("info", "tls_reloaded")
-        return pems.for_grpc()
+        return renewed
 
 
-@dataclass(frozen=True, repr=False)
-class _Pems:
-    """Parsed and written afresh, because gRPC names no cause for a file that it can't use."""
-
-    chain: bytes
-    key: bytes
-    client_ca: bytes
-
-    @classmethod
-    def load(cls, files: TlsFiles) -> "_Pems":
-        chain = _read("--tls-cert", files.cert, x509.load_pem_x509_certificates, "a PEM certificate")
-        key = _read("--tls-key", files.key, lambda pem: load_pem_private_key(pem, None), "an unencrypted PEM key")
-        authorities = _read("--tls-client-ca", files.client_ca, x509.load_pem_x509_certificates, "a PEM certificate")
-        if key.public_key() != chain[0].public_key():
-            raise Problem(f"--tls-key {files.key} is not the key of the first certificate in {files.cert}.")
-        if (end := chain[0].not_valid_after_utc) < datetime.now(UTC):
-            raise Problem(f"--tls-cert {files.cert} expired on {end:%Y-%m-%d}.")
-        return cls(_pem(chain), key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()), _pem(authorities))
-
-    def for_grpc(self) -> grpc.ServerCertificateConfiguration:
-        return grpc.ssl_server_certificate_configuration([(self.key, self.chain)], self.client_ca)
+def _load(files: TlsFiles) -> grpc.ServerCertificateConfiguration:
+    """The files are parsed and written afresh, because gRPC names no cause for one that it can't use."""
+    chain = _read("--tls-cert", files.cert, x509.load_pem_x509_certificates, "a PEM certificate")
+    key = _read("--tls-key", files.key, lambda pem: load_pem_private_key(pem, None), "an unencrypted PEM key")
+    authorities = _read("--tls-client-ca", files.client_ca, x509.load_pem_x509_certificates, "a PEM certificate")
+    if key.public_key() != chain[0].public_key():
+        raise Problem(f"--tls-key {files.key} is not the key of the first certificate in {files.cert}.")
+    if (end := chain[0].not_valid_after_utc) < datetime.now(UTC):
+        raise Problem(f"--tls-cert {files.cert} expired on {end:%Y-%m-%d}.")
+    key_pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    return grpc.ssl_server_certificate_configuration([(key_pem, _pem(chain))], _pem(authorities))
 
 
 def _read(flag: str, path: Path, parse: Callable[[bytes], Content], expected: str) -> Content:

@@ -6,6 +6,7 @@ import socket
 import ssl
 import stat
 import struct
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
@@ -62,6 +63,13 @@ def test_every_socket_has_the_mode_in_a_new_folder_also_after_its_worker_is_repl
     assert own.open().passed().salt
 
 
+def test_a_folder_that_cannot_be_made_gets_its_cause(tmp_path):
+    (tmp_path / "file").touch()
+    run = saltgate("serve", "--listen=unix:file/new/s", cwd=tmp_path, env=os.environ | {"CACHE_SALT_SECRET": SECRET})
+    assert run.returncode == 1
+    assert "Can't make the folder for unix:file/new/s: Not a directory." in run.stderr
+
+
 def write_files(folder, client_ca=CLIENTS):
     pair, files = certs.issue(SERVERS, ["saltgate"]), TlsFiles(folder / "crt", folder / "key", folder / "ca")
     files.cert.write_bytes(pair.certificate_pem)
@@ -70,25 +78,36 @@ def write_files(folder, client_ca=CLIENTS):
     return files
 
 
-def serve_tls(site, files):
+def free_pair():
+    """Workers take consecutive ports."""
+    while True:
+        addresses = Address("127.0.0.1", free_port()).for_workers(2)
+        with suppress(Problem):
+            addresses[1].require_free("--listen")
+            return addresses
+
+
+def serve_tls(site, files, addresses):
     flags = ("--tls-cert", files.cert, "--tls-key", files.key, "--tls-client-ca", files.client_ca)
-    serve(site, [Address("127.0.0.1", free_port())], *flags)
+    serve(site, addresses, *flags)
 
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    """Its files have a byte order mark and CRLF."""
+    """Two workers. Their files have a byte order mark and CRLF."""
     with Site(folder := tmp_path_factory.mktemp("tls")) as site:
         files = write_files(folder)
         for path in vars(files).values():
             path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-        serve_tls(site, files)
+        serve_tls(site, files, free_pair())
         yield site.sidecar_addresses
 
 
 def calling_with(pair, tls=True):
     config = EnvoyConfig()
-    context = {"alpn_protocols": ["h2"], "validation_context": {"trusted_ca": inline(SERVERS.certificate_pem)}}
+    names = [{"san_type": "DNS", "matcher": {"exact": "saltgate"}}]
+    trust = {"trusted_ca": inline(SERVERS.certificate_pem), "match_typed_subject_alt_names": names}
+    context = {"alpn_protocols": ["h2"], "validation_context": trust}
     if pair:
         context["tls_certificates"] = [
             {"certificate_chain": inline(pair.certificate_pem), "private_key": inline(pair.key_pem)}
@@ -97,7 +116,6 @@ def calling_with(pair, tls=True):
     if tls:
         typed = {"@type": kind, "common_tls_context": context}
         config.cluster("saltgate")["transport_socket"] = {"name": "tls", "typed_config": typed}
-    del config.cluster("saltgate")["health_checks"], config.ext_proc["grpc_service"]["retry_policy"]
     return config
 
 
@@ -117,16 +135,18 @@ def test_envoy_with_its_certificate_is_served(own, guarded):
 )
 def test_any_other_envoy_is_not(own, guarded, pair, tls):
     own.sidecar_addresses = guarded
-    assert own.open(calling_with(pair, tls)).refused().status_code == 503
+    config = calling_with(pair, tls)
+    del config.cluster("saltgate")["health_checks"], config.ext_proc["grpc_service"]["retry_policy"]
+    assert own.open(config).refused().status_code == 503
 
 
-def shown_to(pair, site, folder):
+def shown_to(pair, address, folder):
     """The sidecar's certificate, or None if it turns this client away."""
-    (folder / "client.pem").write_bytes(pair.certificate_pem + pair.key_pem)
     context = ssl.create_default_context(cadata=SERVERS.certificate_pem.decode())
-    context.load_cert_chain(folder / "client.pem")
+    if pair:
+        (folder / "client.pem").write_bytes(pair.certificate_pem + pair.key_pem)
+        context.load_cert_chain(folder / "client.pem")
     context.set_alpn_protocols(["h2"])
-    (address,) = site.sidecar_addresses
     try:
         with context.wrap_socket(
             socket.create_connection((address.host, address.port)), server_hostname="saltgate"
@@ -137,15 +157,21 @@ def shown_to(pair, site, folder):
         return None
 
 
+def test_every_worker_asks_for_the_certificate(guarded, tmp_path):
+    clients = (ENVOY, None, certs.issue(STRANGERS, ["envoy"]))
+    served = [[bool(shown_to(pair, address, tmp_path)) for pair in clients] for address in guarded]
+    assert served == [[True, False, False]] * 2
+
+
 def test_renewed_files_take_effect_once_they_match(own, tmp_path):
-    serve_tls(own, files := write_files(tmp_path))
+    serve_tls(own, files := write_files(tmp_path), [address := Address("127.0.0.1", free_port())])
     first = files.cert.read_text()
     files.key.write_bytes(ENVOY.key_pem)
-    assert [shown_to(ENVOY, own, tmp_path) for _ in range(2)] == [first, first]
+    assert [shown_to(ENVOY, address, tmp_path) for _ in range(2)] == [first, first]
 
     write_files(tmp_path, client_ca=STRANGERS)
-    assert shown_to(certs.issue(STRANGERS, ["envoy"]), own, tmp_path) == files.cert.read_text() != first
-    assert shown_to(ENVOY, own, tmp_path) is None
+    assert shown_to(certs.issue(STRANGERS, ["envoy"]), address, tmp_path) == files.cert.read_text() != first
+    assert shown_to(ENVOY, address, tmp_path) is None
     eventually(lambda: "tls_reloaded" in own.log("sidecar"))
     assert own.log("sidecar").count("is not the key of") == 1
 
