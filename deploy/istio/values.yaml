@@ -1,5 +1,8 @@
 # Values for Istio's `gateway` chart that put the sidecar into the gateway's pods.
 # Helm replaces lists, so add to these any init containers, volumes and mounts that you already have.
+podAnnotations:
+  # Istio would send the sidecar's probes through the proxy's container, which waits for the first of them to pass.
+  sidecar.istio.io/rewriteAppHTTPProbers: "false"
 initContainers:
   - name: saltgate
     image: registry.example.com/saltgate:0.1.0  # EDIT: your build of the Dockerfile
