@@ -1,4 +1,5 @@
-# Closes all ports of the vLLM pods to everything but the gateway's pods. Add a policy for Prometheus if you need one.
+# Lets the gateway's pods reach vLLM, and nothing else. Policies add up: what another one allows to these pods stays open.
+# Add a policy for traffic between vLLM pods if you need one. Whoever may scrape port 8000 can also send prompts.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: vllm-only-from-the-gateway, namespace: llm}

@@ -81,6 +81,7 @@ spec:
   type: JSONPatch
   jsonPatches:
     # The second gate. It still refuses if one of the policies above is deleted, or loses to another.
+    # Another HTTPRoute to vLLM's Service gets another cluster, with no gate.
     - type: type.googleapis.com/envoy.config.cluster.v3.Cluster
       name: httproute/llm/vllm/rule/0  # the HTTPRoute's namespace and name, and the rule's position
       operation:

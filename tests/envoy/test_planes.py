@@ -1,11 +1,14 @@
 """deploy/envoy-gateway and deploy/istio, translated by hand and run on a real Envoy. No control plane runs here."""
 
 import json
+from copy import deepcopy
 from string import Template
 
 import pytest
 import yaml
+from click.testing import CliRunner
 
+from extproc.cli import main
 from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
@@ -222,6 +225,18 @@ def test_the_second_gate_holds_where_the_route_has_lost_saltgate(another):
     site, config = another
     del config.routes[0]["typed_per_filter_config"]
     assert start(site, config).refused().status_code == 403
+
+
+def test_check_calls_it_sound_and_not_once_the_route_has_lost_saltgate(running, tmp_path):
+    config, path = deepcopy(running.config), tmp_path / "envoy.yaml"
+
+    def check():
+        path.write_bytes(config.dump())
+        return CliRunner().invoke(main, ["check", str(path), "--cluster", config.aliases["vllm"]])
+
+    assert (verdict := check()).exit_code == 0, verdict.output
+    del config.routes[0]["typed_per_filter_config"], config.upstream_options["http_filters"]
+    assert check().exit_code == 1
 
 
 def test_verify_finds_two_replicas_isolated(another):
