@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from extproc.commands import check, keys, run, verify
+from extproc.commands import check, keys, patch, run, verify
 from extproc.problem import Problem
 
 
@@ -21,7 +21,8 @@ class Saltgate(click.Group):
 
 
 @click.group(
-    cls=Saltgate, commands=[run.serve, run.up, run.init, run.stand_in, keys.keys_group, verify.verify, check.check]
+    cls=Saltgate,
+    commands=[run.serve, run.up, run.init, run.stand_in, keys.keys_group, verify.verify, check.check, patch.patch],
 )
 @click.version_option(package_name="saltgate")
 def main() -> None:

@@ -45,7 +45,8 @@ def setting_options(command: Command) -> Command:
         return text
 
     for name, setting in reversed(SETTINGS.items()):
-        command = option(f"--{name}", type=Parsed(partial(checked, name)), help=setting.help)(command)
+        if name != "shadow":  # only the listener that `patch --shadow` writes has a use for it
+            command = option(f"--{name}", type=Parsed(partial(checked, name)), help=setting.help)(command)
     return command
 
 

@@ -73,6 +73,7 @@ SETTINGS = {
     "connector": Setting(
         _one_of("salted", "lmcache-v1"), "salted, or lmcache-v1 to tag requests for that connector. [default: salted]"
     ),
+    "shadow": Setting(lambda text: _one_of("true", "false")(text) == "true", "A dry run, which admits nothing."),
 }
 
 
@@ -98,6 +99,7 @@ class Settings:
     path_prefix: str = ""
     media: str = "scoped"
     connector: str = "salted"
+    shadow: bool = False
 
     def override(self, metadata: Iterable[tuple[str, str]]) -> "Settings":
         """These settings with the saltgate-* entries of `metadata` laid over them."""

@@ -22,6 +22,7 @@ class Call:
     request: Request = Request({}, has_body=False)  # noqa: RUF009 (frozen)
     endpoint: Endpoint | None = None
     identity: Identity | None = None
+    shadow: bool = False
     body_bytes: int = 0
     seconds: float = 0
 
@@ -64,13 +65,18 @@ class Journal:
         details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
         level = "error" if refusal.status == 500 else "info"
         tenant, key = (call.identity.tenant, call.identity.key_id) if call.identity else (None, None)
-        log(level, "refused", request_id=call.request_id, tenant=tenant, key=key, **details)
+        event = "would_refuse" if call.shadow else "refused"
+        log(level, event, request_id=call.request_id, tenant=tenant, key=key, **details)
 
     def fault(self, call: Call, error: Exception) -> None:
         log_fault(error, request_id=call.request_id)
 
     def _count(self, call: Call, scope: str, outcome: str) -> None:
-        labels = [call.endpoint.path if call.endpoint else "other", scope, outcome]
+        labels = [
+            call.endpoint.path if call.endpoint else "other",
+            scope,
+            f"shadow_{outcome}" if call.shadow else outcome,
+        ]
         if self.metrics.by_tenant:  # an identity provider can name tenants without end, and the file can't
             tenant = call.identity.tenant if call.identity else ""
             labels.append(tenant if tenant in call.tenants.policies else "")

@@ -53,7 +53,10 @@ class Processor:
             if isinstance(decision, Answer):
                 self.journal.answered(call)
                 return messages.answer_reply(decision, admission.identity)
-            reply = messages.decision_reply(decision, self.engine_key)
+            if call.shadow:  # a dry run gets no marker, no salt and no key
+                reply = messages.answer_reply(Answer(b"{}"), admission.identity)
+            else:
+                reply = messages.decision_reply(decision, self.engine_key)
             self.journal.admitted(call, admission, decision)
             return reply
         except Refusal as error:
@@ -70,6 +73,7 @@ class Processor:
         if not safe_mode:  # in the other modes Envoy can forward bytes that we never saw, even past a gate
             raise Refusal(500, "wrong_mode", _WRONG_MODE)
         settings = self._settings(tuple(metadata))
+        call.shadow = settings.shadow
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
         call.identity = identify(call.request, self.tenants, settings.tenant, settings.user)
         return admit(call.request, call.endpoint, call.identity, settings)

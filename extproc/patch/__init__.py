@@ -1,0 +1,1 @@
+"""Puts saltgate into an operator's own Envoy config."""
