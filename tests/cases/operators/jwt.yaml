@@ -21,7 +21,7 @@ static_resources:
                 company:
                   issuer: https://login.example.com
                   audiences:
-                  - llm
+                  - models
                   local_jwks:
                     filename: /etc/envoy/jwks.json
                   payload_in_metadata: claims

@@ -1,0 +1,253 @@
+"""What `saltgate patch` prints, keeps and refuses. tests/envoy/test_patch.py runs the results."""
+
+import json
+import re
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from extproc.patch.document import Document
+from extproc.patch.splice import written
+from tests.common import ROOT
+from tests.patch import CLAIM, NAMES, checked, invoke, original, patched, refusal
+
+RELEASE = ROOT / "tests/cases/release-1"
+PLAIN = original("plain.yaml")
+ROUTE, WIKI = "{ cluster: llm }", "{ cluster: wiki }"
+
+
+def changed(old, new, text=PLAIN):
+    assert old in text
+    return text.replace(old, new)
+
+
+def data(text):
+    return Document(text.encode()).data
+
+
+def manager(text, listener=0):
+    return data(text)["static_resources"]["listeners"][listener]["filter_chains"][0]["filters"][0]["typed_config"]
+
+
+def routes(text, listener=0):
+    return manager(text, listener)["route_config"]["virtual_hosts"][0]["routes"]
+
+
+def cluster(text, name):
+    (found,) = [each for each in data(text)["static_resources"]["clusters"] if each["name"] == name]
+    return found
+
+
+def values(text, setting):
+    return re.findall(rf'key: saltgate-{setting}, value: "?([^"}}]*)', text)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_comments_and_anchors_stay_and_a_second_run_changes_nothing(name):
+    before = original(name)
+    after = patched(before)
+    assert re.findall(r"#.*|&\w+", after) == re.findall(r"#.*|&\w+", before)
+    assert patched(after) == after
+
+
+def test_only_the_lines_that_must_change_do_and_the_diff_applies(tmp_path):
+    diff = patched(PLAIN.rstrip(), "--diff")
+    removed = [line[1:].strip() for line in diff.splitlines()[2:] if line.startswith("-")]
+    assert removed == [f"route: {ROUTE}   # no timeout yet", "lb_policy: ROUND_ROBIN  # one replica so far"]
+    (path := tmp_path / "envoy.yaml").write_text(PLAIN.rstrip())
+    subprocess.run(["patch", path], input=diff.encode(), check=True, capture_output=True)
+    assert path.read_text() == patched(PLAIN.rstrip())
+    assert patched(path.read_text(), "--diff") == ""
+
+
+def test_what_shared_an_anchor_with_vllm_keeps_its_meaning():
+    before = original("anchors.yaml")
+    after = patched(before)
+    assert (routes(after)[1], manager(after, 1)) == (routes(before)[1], manager(before, 1))
+    assert cluster(after, "shop") == cluster(before, "shop")
+    assert "*retries" in after and "*shop" in after
+
+
+@pytest.mark.parametrize("indent", [None, 4, "\t"])
+def test_json_gives_json(indent):
+    text = json.dumps(yaml.safe_load(PLAIN), indent=indent)
+    after = patched(text)
+    assert json.loads(after) == yaml.safe_load(patched(PLAIN))
+    assert after == json.dumps(json.loads(after), indent=indent)
+
+
+def test_a_byte_order_mark_and_crlf_stay():
+    def saved(text):
+        return ("\ufeff" + text.replace("\n", "\r\n")).encode()
+
+    assert invoke(saved(PLAIN)).stdout_bytes == saved(patched(PLAIN))
+
+
+def test_a_trailing_separator_stays():
+    assert patched(PLAIN + "---\n") == patched(PLAIN) + "---\n"
+
+
+@pytest.mark.parametrize("text", ['a: b, #c "d" \\', "yes", "007", "é\U0001f600"])
+def test_a_setting_stays_text(text):
+    config = yaml.safe_load(patched(PLAIN, "--deployment", text))
+    assert json.dumps({"key": "saltgate-deployment", "value": text}) in json.dumps(config)
+
+
+@pytest.mark.parametrize(
+    ("match", "rewrite", "prefix"),
+    [("prefix: /a/b/", "/", "/a/b"), ("path_separated_prefix: /a/v1", "/v1", "/a"), ("prefix: /v1/", "/v1/", "none")],
+)
+def test_a_prefix_rewrite_becomes_the_setting(match, rewrite, prefix):
+    text = changed(ROUTE, f"{{cluster: llm, prefix_rewrite: {rewrite}}}", changed('prefix: "/v1/"', match))
+    assert values(patched(text), "path-prefix") == [prefix]
+
+
+def test_a_regular_expression_needs_the_prefix_and_must_fit_it():
+    text = changed(ROUTE, r"{cluster: llm, regex_rewrite: {pattern: {regex: '^/llm/(.*)'}, substitution: '/\1'}}")
+    text = changed('"/v1/"', "/llm/", text)
+    assert "regex_rewrite" in refusal(text)
+    assert "path-rewrite" in refusal(text, "--path-prefix", "/other")
+    assert values(patched(text, "--path-prefix", "/llm"), "path-prefix") == ["/llm"]
+
+
+def test_older_protocol_fields_move_to_where_envoy_still_reads_them():
+    after = patched(changed("  - name: llm\n", "  - http2_protocol_options: {}  # a proxy is between\n    name: llm\n"))
+    (options,) = cluster(after, "llm")["typed_extension_protocol_options"].values()
+    assert options["explicit_http_config"] == {"http2_protocol_options": {}}
+    assert "http2_protocol_options" not in cluster(after, "llm")
+    assert "# a proxy is between" in after
+
+
+def test_stored_responses_are_never_passed_on_to_another_replica():
+    after = patched(original("fleet.yaml"), "--open", "stored_responses")
+    assert "MAGLEV" in after and "hash_balance_factor" not in after and "previous_hosts" not in after
+
+
+def test_each_sidecar_is_an_endpoint_and_a_later_run_keeps_them():
+    after = patched(PLAIN, "--sidecar", "localhost:9000", "--sidecar", "127.0.0.1:9001")
+    sidecar = cluster(patched(after), "saltgate")
+    assert (sidecar["type"], len(sidecar["load_assignment"]["endpoints"][0]["lb_endpoints"])) == ("STRICT_DNS", 2)
+
+
+def test_an_identity_header_is_stripped_only_where_no_other_application_could_miss_it():
+    assert "x-org" in refusal(PLAIN, "--tenant", "header:x-org")
+    alone = invoke(changed(WIKI, ROUTE), "--tenant", "header:x-org").stdout
+    assert manager(alone)["early_header_mutation_extensions"][0]["typed_config"]["mutations"] == [{"remove": "x-org"}]
+
+
+def test_what_stays_unproven_is_told_and_another_ext_proc_keeps_its_name():
+    theirs = """- name: envoy.filters.http.ext_proc
+            typed_config:
+              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
+              grpc_service: {envoy_grpc: {cluster_name: wiki}}"""
+    run = invoke(changed("# Keep the router last.", theirs))
+    assert (run.exit_code, "Unproven: " in run.stderr) == (0, True)
+    assert set(routes(run.stdout)[0]["typed_per_filter_config"]) == {"saltgate.ext_proc", "saltgate.gate"}
+
+
+@pytest.mark.parametrize("path", sorted(RELEASE.rglob("*.yaml")), ids=lambda path: path.stem)
+def test_a_config_of_the_first_release_is_brought_up_to_date_with_its_settings(path, tmp_path):
+    before, flags = path.read_text(), ["--cluster", "vllm-large"] * (path.stem == "two-models")
+    after = patched(before, *flags, cluster="vllm")
+    assert values(after, r"[\w-]+") == values(before, r"[\w-]+")
+    result = checked(after, tmp_path)
+    outdated = {"no-affinity", "panic-threshold", "service-time", "no-replica-retry"}
+    assert result["sound"] and not outdated & {finding["rule"] for finding in result["findings"]}
+    assert patched(after, *flags, cluster="vllm") == after
+
+
+@pytest.mark.parametrize("path", ["envoy.yaml", "examples/stored-responses.yaml", "examples/jwt.yaml"])
+def test_a_shipped_config_is_up_to_date(path):
+    flags = ["--cluster", "vllm-pinned"] * ("stored" in path)
+    assert patched((ROOT / "envoy" / path).read_text(), "--diff", *flags, cluster="vllm") == ""
+
+
+def test_a_flag_changes_a_setting_and_says_so():
+    run = invoke(patched(PLAIN, "--deployment", "eu", "--scope", "user"), "--deployment", "us")
+    assert (values(run.stdout, "deployment"), values(run.stdout, "scope")) == (["us"], ["user"])
+    assert "from 'eu' to 'us'. A new name changes every salt" in run.stderr
+
+
+def test_patching_a_dry_run_removes_it_and_keeps_its_settings():
+    flags = ("--deployment", "eu", "--sidecar", "unix:/run/other.sock")
+    dry = patched(PLAIN, "--shadow", *flags)
+    assert patched(dry, "--shadow") == dry
+    assert patched(dry) == patched(PLAIN, *flags)
+
+
+WEIGHTED = "{weighted_clusters: {clusters: [{name: llm, weight: 9}, {name: wiki, weight: 1}]}}"
+TCP = """listeners:
+  - address: {socket_address: {address: 127.0.0.1, port_value: 10002}}
+    filter_chains:
+    - filters:
+      - name: tcp
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.filters.network.tcp_proxy.v3.TcpProxy
+          stat_prefix: tcp
+          cluster: llm"""
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+REFUSED = {
+    "splits requests": changed(ROUTE, WEIGHTED),
+    "cluster_header": changed(WIKI, "{cluster_header: x-to}"),
+    "mirrors requests to vLLM": changed(WIKI, "{cluster: wiki, request_mirror_policies: [{cluster: llm}]}"),
+    "may only take a prefix off": changed(ROUTE, "{cluster: llm, prefix_rewrite: /v2/}"),
+    "RDS": changed("stat_prefix: edge", "stat_prefix: edge\n          rds: {route_config_name: all}"),
+    "lds_config": PLAIN + "dynamic_resources: {lds_config: {ads: {}}}",
+    "other-path": changed("listeners:", TCP),
+    "no-sidecar": changed("8080", "8001"),
+    "No HTTP route": changed(ROUTE, WIKI),
+    "It has 'model', 'wiki'": changed("name: llm", "name: model"),
+    "already has a cluster named 'saltgate'": changed("wiki", "saltgate"),
+    "merge key": changed(ROUTE, "{<<: {timeout: 0s}, cluster: llm}"),
+    "repeats a key": changed(ROUTE, "{cluster: wiki, cluster: llm}"),
+    "not an Envoy bootstrap": '{"configs": []}',
+    "this file has 0": "",
+    "this file has 2": f"{PLAIN}---\n{PLAIN}",
+    "at line 2": "a: 1\n  b: 2",
+    "not UTF-8": PLAIN.encode("utf-16"),
+    "not defined": "a: &a [*a]",
+    "1,000,000 parts": LAUGHS,
+    "100 levels": "[" * 200 + "]" * 200,
+    "mapping": "static_resources: {listeners: [7], clusters: [7]}",
+}
+
+
+@pytest.mark.parametrize("reason", REFUSED)
+def test_what_it_cannot_do_safely_is_refused_with_the_reason(reason):
+    assert reason in refusal(REFUSED[reason])
+    assert reason in refusal(REFUSED[reason], "--shadow")
+
+
+def test_a_dry_run_that_would_mislead_or_switch_saltgate_off_is_refused():
+    assert "metadata" in refusal(original("jwt.yaml"), "--shadow", "--tenant", CLAIM)
+    assert "already enforced" in refusal(patched(PLAIN), "--shadow")
+    removing = changed('domains: [ "*" ]', 'domains: [ "*" ]\n              request_headers_to_remove: [Authorization]')
+    assert "changes authorization" in refusal(removing, "--shadow")
+
+
+def containers(value):
+    if isinstance(value, dict | list):
+        yield value
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from containers(item)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from(NAMES), st.randoms(use_true_random=False))
+def test_any_change_to_the_data_can_be_written_into_the_text(name, random):
+    document = Document(original(name).encode())
+    expected = document.data
+    for number in range(4):
+        holder = random.choice(list(containers(expected))[1:] or [expected])
+        new = random.choice([7, "two\nlines\n", "no", [], {"@type": "x", "list": [{"a": "b" * 99}, "c"]}])
+        places = list(holder) if isinstance(holder, dict) else range(len(holder))
+        if places and random.random() < 0.3:
+            del holder[random.choice(places)]
+        elif isinstance(holder, list):
+            holder.insert(random.randint(0, len(holder)), new)
+        else:
+            holder[random.choice([*places, f"new{number}"])] = new
+    assert Document(written(document)).data == expected
