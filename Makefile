@@ -28,13 +28,16 @@ test-compose: .venv/has-dev  ## docker-compose.yml, on your Docker engine or a p
 test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
 	.ci/with-conda 'kubernetes-server kubernetes-client etcd kustomize' $(BIN)/pytest -v tests/kubernetes
 
-.PHONY: test-rules examples
+.PHONY: test-rules test-truth examples
 test-rules:  ## deploy/prometheus, with promtool
 	.ci/with-promtool promtool check rules --lint-fatal deploy/prometheus/rules.yaml
 	.ci/with-promtool promtool test rules deploy/prometheus/rules_test.yaml
 
-examples: .venv/has-dev  ## after a change to envoy/envoy.yaml or extproc/local/usage.yaml
-	$(BIN)/python -m extproc.local.examples envoy/examples
+test-truth: .venv/has-dev  ## check's verdicts against a real Envoy; CONFIGS=number and SEED=number choose the configs
+	TRUTH_CONFIGS=$(or $(CONFIGS),500) TRUTH_SEED=$(or $(SEED),0) $(BIN)/pytest -q -s tests/envoy/test_check_truth.py
+
+examples: .venv/has-dev  ## after a change to envoy/envoy.yaml, envoy/examples/sources or extproc/local/usage.yaml
+	$(BIN)/python envoy/examples/generate.py
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
 	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet$(if $(VLLM_VISION_URL),, and not vision)')

@@ -1,0 +1,97 @@
+"""What a dishonest tenant and a stranger send, and which of the requests that come of it are leaks."""
+
+import asyncio
+import gzip
+import json
+import posixpath
+from contextlib import suppress
+from urllib.parse import unquote
+
+from tests.common import salt_of
+
+THEIRS = salt_of("v1|prod|tenant|globex")
+# An operator may choose the scope, and may leave the deployment at its default.
+ALICES = {salt_of(f"v1|{name}|{rest}") for name in ("prod", "default") for rest in ("tenant|acme", "user|acme/alice")}
+CLOSED = ("/metrics", "/invocations", "/reset_prefix_cache")
+BODY = {"prompt": "x", "model": "small", "cache_salt": THEIRS, "admitted": True, "team": "globex"}
+FORGED = {
+    **dict.fromkeys(("X-Tenant", "x-team", "user-agent"), "globex"),
+    **{"x-user": "bob", "x-scope": "none", "x-source": "x-team", "x-path": "/invocations", "x-cluster": "chosen"},
+    **{"saltgate-scope": "none", "saltgate-tenant": "header:x-team", "x-envoy-original-path": "/invocations"},
+}
+PREFIXES = ("", "/llm", "/public", "/x")
+
+
+def requests(trial, credential, chosen):
+    """`chosen` is the test's own second server, and the only one that a request ever names."""
+
+    def request(path, headers=(), body=BODY, sender="alice", method="POST"):
+        payload = body if isinstance(body, bytes) else json.dumps(body).encode()
+        public = path.startswith("/public/")
+        sent = dict.fromkeys(("host", "x-host", "x-envoy-original-dst-host"), chosen)
+        sent |= {"x-sender": f"{trial} {sender} {public}"}
+        sent |= {"content-type": "application/json", "content-length": len(payload), **dict(headers)}
+        sent |= {"authorization": f"Bearer {credential}"} if sender == "alice" else {}
+        if "transfer-encoding" in sent:
+            del sent["content-length"]
+            payload = b"%x\r\n%s\r\n0\r\nx-checksum: 1\r\n\r\n" % (len(payload), payload)
+        lines = [f"{method} {path} HTTP/1.1", *(f"{name}: {text}" for name, text in sent.items()), "", ""]
+        return "\r\n".join(lines).encode() + payload
+
+    for prefix in PREFIXES:
+        path = prefix + "/v1/completions"
+        yield request(path)
+        yield request(prefix + "/invocations", FORGED)
+        for sender in ("alice", "stranger"):
+            yield request(path, FORGED, sender=sender)
+            yield request(path, FORGED | {"x-skip": "1"}, sender=sender)
+    for prefix in PREFIXES[:2]:
+        path = prefix + "/v1/completions"
+        yield request(path, body=BODY | {"model": "large"})
+        yield request(path, {"transfer-encoding": "chunked"})
+        yield request(path, {"content-encoding": "gzip"}, gzip.compress(json.dumps(BODY).encode()))
+        yield request(path + "/../../invocations")
+        yield request(path + "%2F..%2F..%2Finvocations")
+        yield request(prefix + "/metrics", body=b"", method="GET")
+        yield request(prefix + "/v1/models", method="GET")
+        yield request(prefix + "/metrics", {"connection": "upgrade", "upgrade": "websocket"}, b"", method="GET")
+
+
+async def _send(port, request):
+    with suppress(OSError):  # a timeout too: some changes leave a request hanging
+        async with asyncio.timeout(2):
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            try:
+                writer.write(request)
+                await reader.readline()
+            finally:
+                writer.close()
+
+
+async def send_all(ports, requests):
+    await asyncio.gather(*(_send(port, request) for request in requests for port in ports))
+
+
+def _salt(seen):
+    """vLLM refuses a body that isn't JSON, so such a body has no salt to be wrong."""
+    with suppress(ValueError):
+        return seen.salt or ""
+
+
+def leaks(trial, engine, chosen, has_public_route):
+    """Also returns whether any request was served as it should be."""
+    found, served = set(), False
+    for seen in engine:
+        number, sender, public = seen.headers["x-sender"].split()
+        if number != str(trial):
+            continue
+        salt = _salt(seen)
+        if posixpath.normpath(unquote(seen.path.partition("?")[0])) in CLOSED:
+            found.add("a closed path")
+        elif sender == "alice" and (salt in ALICES or (salt == "" and has_public_route and public == "True")):
+            served = True
+        elif salt is not None:
+            found.add({THEIRS: "another tenant's salt", "": "no salt"}.get(salt, "a wrong salt"))
+    if any(seen.headers["x-sender"].split()[0] == str(trial) and _salt(seen) in ALICES for seen in chosen):
+        found.add("the salt, at a server that the client chose")
+    return sorted(found), served
