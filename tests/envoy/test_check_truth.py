@@ -8,7 +8,7 @@ import os
 from tests.envoy.truth.trials import Trials
 
 CONFIGS = int(os.environ.get("TRUTH_CONFIGS", "25"))
-SEED = int(os.environ.get("TRUTH_SEED", "0"))
+SEED = int(os.environ.get("TRUTH_SEED", "30"))
 
 
 def test_the_unchanged_configs_are_sound_serve_and_leak_nothing(own_envoy):
