@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from extproc.commands import check, keys, patch, run, verify
+from extproc.commands import check, keys, patch, run, tenants, verify
 from extproc.problem import Problem
 
 
@@ -22,7 +22,17 @@ class Saltgate(click.Group):
 
 @click.group(
     cls=Saltgate,
-    commands=[run.serve, run.up, run.init, run.stand_in, keys.keys_group, verify.verify, check.check, patch.patch],
+    commands=[
+        run.serve,
+        run.up,
+        run.init,
+        run.stand_in,
+        keys.keys_group,
+        tenants.tenants_group,
+        verify.verify,
+        check.check,
+        patch.patch,
+    ],
 )
 @click.version_option(package_name="saltgate")
 def main() -> None:

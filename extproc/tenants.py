@@ -1,4 +1,4 @@
-"""Reads the tenants file, for `keys` and the sidecar alike.
+"""Reads the tenants file, for the commands and the sidecar alike.
 
 It works on YAML's node tree, not on loaded values: loading lets a duplicate replace its twin and turns `007` into 7.
 Any such slip could widen a scope, so whatever is not plainly right is an error that names its line.
@@ -8,6 +8,7 @@ import gc
 import re
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from datetime import date
 from functools import lru_cache
 from pathlib import Path
 from typing import TypeVar
@@ -25,6 +26,8 @@ EMPTY = "# Who may call, by the SHA-256 of their keys. `saltgate keys` edits thi
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
 _SHOWN_CHARACTERS = 20
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
+_DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(?P<time>\d.*))?", re.IGNORECASE)
+_MIDNIGHT = re.compile(r"00?:00(:00(\.0+)?)? ?(Z|UTC|[+-]00(:?00)?)?", re.IGNORECASE)
 T = TypeVar("T")
 
 
@@ -137,7 +140,7 @@ def _tenants(root: Node) -> Tenants:
 
 
 def _key(node: Node, tenant: str) -> tuple[str, Key]:
-    entry = members(node, "a key", ("sha256", "user", "user_header"))
+    entry = members(node, "a key", ("sha256", "user", "user_header", "label", "created", "expires"))
     if "sha256" not in entry:
         raise _Mistake(node, "a key needs sha256. `saltgate keys add` writes it.")
     if "user" in entry and "user_header" in entry:
@@ -146,6 +149,9 @@ def _key(node: Node, tenant: str) -> tuple[str, Key]:
         tenant,
         _id(entry["user"], "user") if "user" in entry else None,
         _parsed(entry["user_header"], "user_header", header_name) if "user_header" in entry else None,
+        _parsed(entry["label"], "label", one_line) if "label" in entry else None,
+        _parsed(entry["created"], "created", parse_date) if "created" in entry else None,
+        _parsed(entry["expires"], "expires", parse_date) if "expires" in entry else None,
     )
 
 
@@ -172,9 +178,8 @@ def _models(node: Node) -> tuple[str, ...]:
     if not isinstance(node, SequenceNode):  # an empty value could mean none or all
         raise _Mistake(node, "models must be a list, such as [llama-70b]. To allow any model, remove the field.")
     for item in node.value:
-        if not models.is_name(_id(item, "model")):
-            raise _Mistake(item, f"a model's name has at most {models.MAX_NAME_BYTES} bytes.")
-    return tuple(dict.fromkeys(item.value for item in node.value))
+        _id(item, "model")
+    return tuple(dict.fromkeys(_parsed(item, "a model's name", check_model) for item in node.value))
 
 
 def _is_null(node: Node) -> bool:
@@ -204,6 +209,30 @@ def check_id(text: str) -> str:
     if not text or text != text.strip() or not text.isprintable():
         raise ValueError("must not be empty, start or end with a space, or hold an invisible character")
     return text
+
+
+def check_model(text: str) -> str:
+    if not models.is_name(check_id(text)):
+        raise ValueError(f"has at most {models.MAX_NAME_BYTES} bytes")
+    return text
+
+
+def one_line(text: str) -> str | None:
+    """A label decides nothing, so no odd one may keep a file, and the revocations in it, from loading."""
+    return "".join(filter(str.isprintable, " ".join(text.split()))) or None
+
+
+@lru_cache(4096)
+def parse_date(text: str) -> date:
+    """The year must come first, since 01/03/2027 means two different days. A time can only be the day's start."""
+    if not (found := _DATE.fullmatch(text.strip())):
+        raise ValueError("must be a date written as year-month-day, such as 2027-03-01")
+    if found["time"] and not _MIDNIGHT.fullmatch(found["time"]):
+        raise ValueError("must be a date without a time. It stands for the start of that day, UTC")
+    try:
+        return date(*map(int, found.group(1, 2, 3)))
+    except ValueError:
+        raise ValueError("names a day that does not exist. The order is year-month-day") from None
 
 
 def _parsed(node: Node, what: str, parser: Callable[[str], T]) -> T:

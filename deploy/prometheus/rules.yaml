@@ -13,6 +13,10 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
+      - alert: SaltgateKeyExpiresSoon
+        expr: min by (tenant) (saltgate_key_next_expiry_timestamp_seconds) - time() < 14 * 86400
+        labels: {severity: warning}
+        annotations: {summary: "A key of tenant {{ $labels.tenant }} expires within 14 days. Give it a new one with saltgate keys add, then revoke the old one."}
       - alert: SaltgateFaults
         # A reason's series starts at its first refusal, which increase() can't see. The second half finds that one.
         expr: >-

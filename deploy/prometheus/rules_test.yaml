@@ -30,6 +30,20 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
 
+  - name: a key with 14 days left, seen by two replicas
+    interval: 1m
+    input_series:  # the test's clock starts at 0, and 1210200 is 14 days and 10 minutes
+      - {series: 'saltgate_key_next_expiry_timestamp_seconds{tenant="acme", instance="a"}', values: 1210200x20}
+      - {series: 'saltgate_key_next_expiry_timestamp_seconds{tenant="acme", instance="b"}', values: 1210200x20}
+      - {series: 'saltgate_key_next_expiry_timestamp_seconds{tenant="globex", instance="a"}', values: 9000000x20}
+    alert_rule_test:
+      - {alertname: SaltgateKeyExpiresSoon, eval_time: 9m, exp_alerts: []}
+      - alertname: SaltgateKeyExpiresSoon
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning, tenant: acme}
+            exp_annotations: {summary: "A key of tenant acme expires within 14 days. Give it a new one with saltgate keys add, then revoke the old one."}
+
   - name: a first and a later fault, but no client's mistake
     interval: 1m
     input_series:

@@ -37,6 +37,8 @@ class Admission(Struct, frozen=True):
 
 
 def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
+    if identity.is_expired:
+        raise Refusal(401, "key_expired", "This API key has expired. Ask the operator of this service for a new one.")
     if identity.policy.disabled:
         raise Refusal(403, "tenant_disabled", "This tenant is disabled. Ask the operator of this service.")
     size = _check_body(request, endpoint)

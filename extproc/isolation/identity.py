@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
 
 from msgspec import Struct
 
@@ -32,6 +33,14 @@ class Key(Struct, frozen=True):
     tenant: str
     user: str | None = None
     user_header: str | None = None
+    label: str | None = None
+    created: date | None = None
+    expires: date | None = None
+    """It stops working at the start of this day, UTC."""
+
+    @property
+    def is_expired(self) -> bool:
+        return self.expires is not None and self.expires <= today()
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +56,7 @@ class Identity(Struct, frozen=True):
     policy: Policy = Policy()
     key_id: str | None = None
     user_header: str | None = None
+    is_expired: bool = False
 
     def for_the_marker(self) -> dict[str, str | bool]:
         values = {"tenant": self.tenant, "user": self.user, "key": self.key_id}
@@ -90,6 +100,10 @@ def header_name(text: str) -> str:
     return text.lower()
 
 
+def today() -> date:
+    return datetime.now(UTC).date()
+
+
 def key_hash(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
@@ -109,7 +123,7 @@ def identify(request: Request, tenants: Tenants, tenant_source: Source | None, u
         user = request.text(key.user_header)
     elif user is None and user_source:
         user = user_source.read(request)
-    return Identity(key.tenant, user, policy, key_id, key.user_header)
+    return Identity(key.tenant, user, policy, key_id, key.user_header, key.is_expired)
 
 
 def _known_key(request: Request, tenants: Tenants) -> tuple[str, Key]:
@@ -121,6 +135,8 @@ def _known_key(request: Request, tenants: Tenants) -> tuple[str, Key]:
     known = [digest for digest in map(key_hash, filter(None, offered)) if digest in tenants.keys]
     if not known:
         raise Refusal(401, "no_key", "No valid API key. Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
-    if len(known) > 1 and tenants.keys[known[0]] != tenants.keys[known[1]]:
-        raise Refusal(401, "ambiguous_key", "Authorization and x-api-key hold keys of different callers. Send one.")
+    if len(known) > 1:
+        if len({(key.tenant, key.user, key.user_header) for key in (tenants.keys[each] for each in known)}) > 1:
+            raise Refusal(401, "ambiguous_key", "Authorization and x-api-key hold keys of different callers. Send one.")
+        known.sort(key=lambda digest: tenants.keys[digest].is_expired)
     return known[0][:KEY_ID_LENGTH], tenants.keys[known[0]]

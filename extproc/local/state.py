@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from extproc import keys, tenants
+from extproc import edits, keys, tenants
 from extproc.files import locked, write_atomically
 from extproc.isolation.identity import Key, key_hash
 from extproc.local import certs
@@ -77,7 +77,7 @@ class State:
         # A revoked key stays revoked: it is replaced, never added again.
         if not path.exists() or key_hash(path.read_bytes().strip()) not in tenants.load(self.tenants).keys:
             key = keys.generate()
-            keys.add_audit_tenant(self.tenants, tenant)
+            edits.add_audit_tenant(self.tenants, tenant)
             keys.add(self.tenants, key, Key(tenant))
             write_atomically(path, f"{key}\n".encode())
         return path

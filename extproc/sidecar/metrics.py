@@ -1,7 +1,9 @@
 """Prometheus metrics. No label takes its value from a client, so their number is bounded."""
 
-from collections.abc import Callable, Iterator, Sequence
+from calendar import timegm
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
@@ -51,6 +53,12 @@ class FileMetrics(Collector):
     """Worked out at each scrape, so that they are true even if reloading is stuck."""
 
     is_stale: Callable[[], bool]
+    next_expiries: Callable[[], Mapping[str, date]]
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("saltgate_tenants_stale", "The file in force is not the file on disk.", self.is_stale())
+        name = "saltgate_key_next_expiry_timestamp_seconds"
+        expiry = GaugeMetricFamily(name, "When the first of a tenant's working keys stops.", labels=["tenant"])
+        for tenant, day in self.next_expiries().items():
+            expiry.add_metric([tenant], timegm(day.timetuple()))
+        yield expiry

@@ -4,6 +4,8 @@ import os
 import pickle
 import time
 from collections.abc import Callable
+from datetime import date
+from operator import attrgetter
 from pathlib import Path
 
 from extproc import tenants
@@ -23,11 +25,15 @@ class TenantsFile:
         self._on_failure = on_failure
         self._in_force = self._judged = self._stamp()
         self._complaint: object = None
-        self.snapshot = pickle.dumps(tenants.load(path) if path else Tenants())
+        self._take(tenants.load(path) if path else Tenants())
 
     @property
     def is_stale(self) -> bool:
         return self._stamp() != self._in_force
+
+    def next_expiries(self) -> dict[str, date]:
+        """For each tenant that is not disabled, the day on which the first of its working keys stops."""
+        return {key.tenant: key.expires for key in self._expiring if key.expires and not key.is_expired}
 
     def follow(self) -> None:
         while True:
@@ -41,12 +47,17 @@ class TenantsFile:
             if (content := _read_at_rest(self._path)) is None:
                 return
             self._judged = stamp  # only now, so that a failed read is tried again
-            self.snapshot = pickle.dumps(tenants.parse(tenants.decode(content, self._path), self._path)[0])
+            self._take(tenants.parse(tenants.decode(content, self._path), self._path)[0])
             self._in_force, self._complaint = stamp, None
         except OSError as error:
             self._complain(stamp, f"{self._path}: {error.strerror}.")
         except Problem as problem:
             self._complain(stamp, str(problem))
+
+    def _take(self, file: Tenants) -> None:
+        expiring = (key for key in file.keys.values() if key.expires and not file.policies[key.tenant].disabled)
+        self._expiring = sorted(expiring, key=attrgetter("expires"), reverse=True)
+        self.snapshot = pickle.dumps(file)
 
     def _complain(self, stamp: Stamp, message: str) -> None:
         if self._complaint != (stamp, message):

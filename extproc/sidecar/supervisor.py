@@ -60,7 +60,7 @@ def _supervise(config: Config) -> None:
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if config.admin:
-        registry = metrics.of_all_processes(FileMetrics(is_stale))
+        registry = metrics.of_all_processes(FileMetrics(is_stale, tenants.next_expiries))
         admin.start(config.admin, registry, lambda: all(keeper.is_healthy for keeper in keepers))
     threading.Thread(target=tenants.follow, daemon=True).start()
     for keeper in keepers:

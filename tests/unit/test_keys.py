@@ -142,7 +142,8 @@ def test_add_list_and_revoke_from_the_command_line(path):
 
     assert saltgate("keys", "revoke", digest("old-key")[:12], "--tenants", path).returncode == 0
     assert saltgate("keys", "revoke", digest("old-key")[:12], "--tenants", path).returncode == 1
-    assert saltgate("keys", "list", "--tenants", path).stdout == f"{digest(key.strip())[:12]}\tacme\talice\n"
+    listed = saltgate("keys", "list", "--tenants", path).stdout
+    assert re.fullmatch(rf"{digest(key.strip())[:12]}\tacme\talice\tactive\t[\d-]{{10}}\t-\t-\n", listed)
 
 
 @pytest.mark.parametrize("key", ["", "two words", "two\nlines", "x" * 1025])

@@ -1,0 +1,101 @@
+"""`saltgate tenants`."""
+
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from extproc import keys, tenants
+from extproc.cli import main
+from extproc.isolation.identity import Policy
+from extproc.isolation.scope import Scope
+from tests.unit.test_keys import LAYOUTS as KEY_LAYOUTS
+from tests.unit.test_keys import LINE_END
+
+LAYOUTS = KEY_LAYOUTS | {
+    "block models": """version: 1
+tenants:
+  acme:
+    models:  # 1
+    - "a # b"  # 2
+    # 3
+    - c
+    epoch: 9  # 4
+    disabled: no  # 5
+""",
+    "indented models, last": "version: 1\ntenants:\n  acme:\n    models:\n      - a  # 1\n      - b",
+    "only models": "version: 1\ntenants:\n  acme:\n    models: [a]  # 1\n  z:\n",
+    "flow models": "version: 1\ntenants: {acme: {models: [a], audit: false}, z: {epoch: 1, models: []}}  # 1\n",
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "tenants.yaml"
+
+
+@pytest.fixture
+def run(path):
+    return lambda *arguments, **how: CliRunner().invoke(main, ["tenants", *arguments, "--tenants", str(path)], **how)
+
+
+@pytest.mark.parametrize("first", ["all", "x"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_set_and_rotate_change_one_tenant_and_keep_all_else(run, path, layout, newline, first):
+    path.write_text(LAYOUTS[layout], newline=newline)
+    line_ends = set(re.findall(LINE_END, path.read_bytes().decode())) or {"\n"}
+    before = tenants.load(path)
+    epoch = before.policies.get("acme", Policy()).epoch
+
+    def after(*arguments):
+        result = run(*arguments)
+        assert result.exit_code == 0, result.stderr
+        return tenants.load(path).policies["acme"]
+
+    assert after("set", "acme", "--models", first).models == (None if first == "all" else ("x",))
+    flags = ("--scope", "session", "--models", "org/7b, 007", "--audit", "--disable")
+    assert after("set", "acme", *flags) == Policy(Scope.session, epoch, True, ("org/7b", "007"), True)
+    assert after("rotate", "acme") == Policy(Scope.session, epoch + 1, True, ("org/7b", "007"), True)
+    assert after("set", "acme", "--models", "all", "--no-audit", "--enable") == Policy(Scope.session, epoch + 1)
+
+    file, text = tenants.load(path), path.read_bytes().decode()
+    assert (file.keys, file.policies | {"acme": None}) == (before.keys, before.policies | {"acme": None})
+    assert re.findall(r"# \d+", text) == re.findall(r"# \d+", LAYOUTS[layout])
+    assert set(re.findall(LINE_END, text)) <= line_ends
+
+
+def test_set_says_what_is_new_and_takes_no_scope_from_the_environment(run, path):
+    result = run("set", "acme", env={"SALTGATE_SCOPE": "request"})
+    assert result.stderr == f"Created the file {path}.\nAdded the new tenant 'acme'.\n"
+    assert tenants.load(path).policies == {"acme": Policy()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["set", "b", "--disable"], "by hand"),
+        (["set", "a", "--scope", "tenant"], "by hand"),
+        (["rotate", "c"], "has no tenant 'c'"),
+        (["set", "a", "--models", "x,,y"], "must not be empty"),
+        (["set", "a", "--scope", "users"], "must be one of"),
+        (["set", keys.generate()], "is an API key"),
+    ],
+    ids=["alias", "anchor", "unknown", "empty model", "bad scope", "key"],
+)
+def test_a_refused_change_leaves_the_file(run, path, arguments, cause):
+    path.write_text(text := "version: 1\ntenants:\n  a: &strict {scope: user}\n  b: *strict\n")
+    result = run(*arguments)
+    assert (result.exit_code != 0, cause in result.stderr, path.read_text()) == (True, True, text)
+
+
+def test_list(run, path):
+    path.write_text(LAYOUTS["block"] + "  third: {models: [a, b], epoch: 2, audit: true}\n")
+    assert run("list").stdout.splitlines() == [
+        "acme\tuser\t0\tall\tactive\t2\t-",
+        "other\t-\t0\tall\tdisabled\t0\t-",
+        "third\t-\t2\ta,b\tactive\t0\taudit",
+    ]
+    third = {"tenant": "third", "scope": None, "epoch": 2, "models": ["a", "b"], "state": "active", "keys": 0}
+    assert json.loads(run("list", "--json").stdout)[2] == third | {"audit": True}
