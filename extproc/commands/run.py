@@ -101,13 +101,21 @@ def serve(
 
 @click.command()
 @state_option
-@option("--tls-dir", type=PATH, required=True, help="The folder for tls.crt and tls.key.")
+@click.option(
+    "--demo/--no-demo", default=True, help="Whether a new tenants file gets tenant-a and tenant-b, with keys."
+)
+@option("--tls-dir", type=PATH, help="Also issue a server certificate from a local CA, as tls.crt and tls.key here.")
 @option("--name", "names", multiple=True, help="A name or address for the certificate, besides localhost.")
-def init(state: Path, tls_dir: Path, names: tuple[str, ...]) -> None:
-    """Make a secret, a CA and two tenants' keys where there are none, and issue a server certificate."""
+def init(state: Path, demo: bool, tls_dir: Path | None, names: tuple[str, ...]) -> None:
+    """Make a secret and a tenants file that only you can read. What is there already stays."""
     from extproc.local.state import State
 
-    State(state).initialize(tls_dir, names)
+    if names and not tls_dir:
+        raise click.UsageError("--name needs --tls-dir.")
+    folder = State(state)
+    folder.initialize(demo)
+    if tls_dir:
+        folder.write_server_pair(tls_dir, names)
 
 
 @click.command()

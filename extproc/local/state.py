@@ -60,12 +60,14 @@ class State:
         write_atomically(self.server, pair.certificate_pem + pair.key_pem)
         return self.server
 
-    def initialize(self, tls_folder: Path, hosts: Iterable[str]) -> None:
+    def initialize(self, demo: bool) -> None:
         """For a deployment that runs Envoy itself. The two keys are made once, so that revoking them lasts."""
         first_start = not self.tenants.exists()
         self.prepare()
-        for tenant in DEMO_TENANTS if first_start else ():
+        for tenant in DEMO_TENANTS if demo and first_start else ():
             self.demo_key(tenant)
+
+    def write_server_pair(self, tls_folder: Path, hosts: Iterable[str]) -> None:
         pair = certs.issue(self.authority(), [*_LOCAL_NAMES, *hosts])
         tls_folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(tls_folder / "tls.key", pair.key_pem)

@@ -1,8 +1,10 @@
 """`saltgate up`: checks, starts, reports and waits."""
 
 import shlex
+import shutil
 import signal
 import socket
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -113,7 +115,8 @@ def _start(gateway: Gateway, options: Options) -> None:
     _say(f"saltgate is serving {gateway.url} in front of {engine}")
     if not options.pair:
         _say(f"  CA certificate: {state.ca}")
-    _say(f"  New key:        saltgate keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
+    command = "saltgate" if shutil.which("saltgate") else str(Path(sys.executable).with_name("saltgate"))
+    _say(f"  New key:        {shlex.quote(command)} keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
     if options.usage:
         _say(f"  Token counts:   http://{options.usage}/stats/prometheus")
     if any(":" in options.settings.get(name, "") for name in ("tenant", "user")):

@@ -100,11 +100,11 @@ def test_the_api_server_would_see_a_mistake(kubectl, manifests, mistake):
 
 def test_the_secret_is_filled_as_the_docs_say_and_survives_another_apply(kubectl, manifests, tmp_path):
     assert kubectl(*APPLY, input=manifests).returncode == 0
-    assert saltgate("init", "--tls-dir", ".saltgate/tls", cwd=tmp_path).returncode == 0
+    assert saltgate("init", "--no-demo", "--tls-dir", ".", cwd=tmp_path).returncode == 0
     files = [f"--from-file={tmp_path}/.saltgate/{name}" for name in ("secret", "tenants.yaml")]
     secret = kubectl("create", "secret", "generic", "saltgate", *files, "--dry-run=client", "--output=yaml").stdout
     assert kubectl("apply", "--server-side", "--field-manager=operator", "--filename=-", input=secret).returncode == 0
-    tls = (f"--cert={tmp_path}/.saltgate/tls/tls.crt", f"--key={tmp_path}/.saltgate/tls/tls.key")
+    tls = (f"--cert={tmp_path}/tls.crt", f"--key={tmp_path}/tls.key")
     assert kubectl("create", "secret", "tls", "saltgate-tls", *tls).returncode == 0
 
     assert kubectl(*APPLY, input=manifests).returncode == 0

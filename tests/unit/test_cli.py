@@ -58,7 +58,7 @@ def test_init_closes_its_own_folder_but_not_a_shared_one_and_a_revoked_key_stays
     tmp_path.chmod(0o755)
     (tmp_path / "own").mkdir(0o755)
     for state in (tmp_path, tmp_path / "own"):
-        State(state).initialize(tmp_path / "tls", [])
+        State(state).initialize(demo=True)
     assert [path.stat().st_mode & 0o777 for path in (tmp_path, tmp_path / "own", tmp_path / "secret")] == [
         0o755,
         0o700,
@@ -68,8 +68,19 @@ def test_init_closes_its_own_folder_but_not_a_shared_one_and_a_revoked_key_stays
     state = State(tmp_path)
     secret, (first, second) = state.secret.read_text(), tenants.load(state.tenants).keys
     keys.revoke(state.tenants, first)
-    state.initialize(tmp_path / "tls", [])
+    state.initialize(demo=True)
     assert (state.secret.read_text(), list(tenants.load(state.tenants).keys)) == (secret, [second])
+
+
+def test_init_without_the_demo_makes_no_key_and_nothing_that_others_can_read(tmp_path):
+    assert saltgate("init", "--no-demo", cwd=tmp_path, umask=0).returncode == 0
+    state = State(tmp_path / ".saltgate")
+    assert {path.name: path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {
+        ".saltgate": 0o700,
+        "secret": 0o600,
+        "tenants.yaml": 0o600,
+    }
+    assert not tenants.load(state.tenants).policies
 
 
 def test_the_demo_tenants_are_audit_tenants_unless_they_exist_already(tmp_path):
