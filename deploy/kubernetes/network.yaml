@@ -1,5 +1,5 @@
 # Your vLLM pods need the label app.kubernetes.io/name: vllm. Envoy finds them through this Service, and the policy
-# below closes them to all else, so a pod that Envoy can use is always a closed one.
+# below lets only the gateway in. Policies add up, so another one that selects these pods can open them again.
 apiVersion: v1
 kind: Service
 metadata:
