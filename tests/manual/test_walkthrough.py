@@ -21,6 +21,6 @@ def test_every_command_works_and_shows_what_the_page_says():
         (folder / "docs/practice.yaml").write_text(moved((ROOT / "docs/practice.yaml").read_text()))
         output = run(["bash", "-ec", moved("".join(blocks("docs/walkthrough.md", "sh")))], folder)
         report = (folder / "build/practice/audit.html").read_text()
-    shown = ("support bot", '"would_refuse"', "x-cache-scope: tenant", '"code":"no_key"', "The home page", "isolated")
+    shown = ("support bot", '"would_refuse"', "x-cache-scope: tenant", '"code": "no_key"', "The home page", "isolated")
     assert re.search(".*".join(shown), output, re.DOTALL), output
     assert "isolated" in report
