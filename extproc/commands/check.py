@@ -4,33 +4,75 @@ import json
 import sys
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from extproc.commands.options import Judging, extra, option
 
+if TYPE_CHECKING:
+    from extproc.audit.check.rules import Finding
+
 
 @click.command(cls=Judging)
-@click.argument("envoy_config", type=click.Path(path_type=Path, exists=True, dir_okay=False))
+@click.argument("envoy_config", type=click.Path(path_type=Path, exists=True, dir_okay=False, allow_dash=True))
 @option("--cluster", "clusters", multiple=True, help="A vLLM cluster. By default they are inferred.")
+@option(
+    "--accept", "accepts", metavar="RULE[:PLACE]", multiple=True, help="Pass an unproven finding that you have read."
+)
 @option("--kv-transfer-config", metavar="JSON", help="What vLLM gets under this flag.")
 @option("--json", "as_json", is_flag=True, help="Print JSON.")
-def check(envoy_config: Path, clusters: tuple[str, ...], kv_transfer_config: str | None, as_json: bool) -> None:
-    """Find set-ups that break isolation in a bootstrap or a /config_dump. Exits 0 if it is sound, else 1."""
-    with extra("check"):
-        from extproc.audit.check import config, connector, run
+def check(
+    envoy_config: Path,
+    clusters: tuple[str, ...],
+    accepts: tuple[str, ...],
+    kv_transfer_config: str | None,
+    as_json: bool,
+) -> None:
+    """Say whether an Envoy config is shown to keep tenants apart. Exits 0 if it is sound, else 1.
 
+    ENVOY_CONFIG is a bootstrap, a ConfigMap, or a dump from Envoy, egctl or istioctl. - is standard input.
+    """
+    with extra("check"):
+        from extproc.audit.check import accept, config, connector, reach, run
+
+    accepted = list(map(accept.Acceptance.parse, accepts))
     try:
         connectors = connector.parse(kv_transfer_config) if kv_transfer_config else []
     except ValueError as error:
         raise click.UsageError(f"--kv-transfer-config {error}.") from None
-    findings = run.check(config.load(envoy_config), clusters, connectors)
-    sound = run.is_sound(findings)
+    name = "standard input" if str(envoy_config) == "-" else str(envoy_config)
+    with click.open_file(str(envoy_config), "rb") as file:
+        configs = config.read(file.read(), name)
+
+    findings = [finding for each in configs for finding in run.check(each, clusters, connectors)]
+    findings = accept.apply(accepted, run.in_order(findings))
+    engines = sorted({engine for each in configs for engine in reach.Survey(each, clusters).engines})
+    sound, unused = run.is_sound(findings), accept.unused(accepted, findings)
     if as_json:
-        click.echo(json.dumps({"sound": sound, "findings": [asdict(finding) for finding in findings]}, indent=2))
+        report = {"sound": sound, "findings": list(map(asdict, findings))}
+        click.echo(json.dumps(report | {"clusters": engines, "unused_accepts": unused}, indent=2))
     else:
-        for each in findings:
-            place, danger = (json.dumps(text, ensure_ascii=False)[1:-1] for text in (each.place, each.danger))
-            click.echo(f"{each.level}: {each.rule}\n  Place:  {place}\n  Danger: {danger}\n  Fix:    {each.fix}\n")
-        click.echo(f"{envoy_config} is {'sound' if sound else 'not shown to be sound'}.")
+        lines = [line for finding in findings for line in _lines(finding)]
+        lines += [f"--accept {each} matches no finding." for each in unused]
+        lines += [f"Judged as vLLM: {', '.join(engines) or 'no cluster'}."]
+        proviso = ", given what you accepted" if any(each.accepted for each in findings) else ""
+        lines += [f"{name} is {f'sound{proviso}' if sound else 'not shown to be sound'}."]
+        click.echo("\n".join(map(_printable, lines)))
     sys.exit(0 if sound else 1)
+
+
+def _lines(finding: "Finding") -> list[str]:
+    return [
+        f"{'accepted' if finding.accepted else finding.level}: {finding.rule}",
+        *([f"  File:   {finding.file}:{finding.line}"] if finding.file else []),
+        f"  Place:  {finding.place}",
+        f"  Danger: {finding.danger}",
+        *([] if finding.accepted else [f"  Fix:    {finding.fix}"]),
+        "",
+    ]
+
+
+def _printable(line: str) -> str:
+    """A name in a config can't start a line of the report, or steer the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)

@@ -1,1 +1,1 @@
-"""`saltgate check`: finds the Envoy set-ups that break the promise. rules.py lists them."""
+"""`saltgate check`: whether an Envoy config is shown to keep the promise. run.py applies the rules."""

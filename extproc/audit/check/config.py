@@ -4,21 +4,22 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import yaml
-
-from extproc.audit.check.view import View, message_type
+from extproc.audit.check.document import Mapping, parse
+from extproc.audit.check.view import Source, View, camel, message_type
 from extproc.problem import Problem
+
+_RESOURCES = {name for each in ("static_resources", "dynamic_resources") for name in (each, camel(each))}
 
 
 @dataclass
 class Config:
     bootstrap: View
     is_dump: bool
-    unknown_fields: set[str]
-    """Grows as the views are read."""
     listeners: list[View] = field(default_factory=list)
     clusters: list[View] = field(default_factory=list)
     route_tables: list[View] = field(default_factory=list)
+    assignments: list[View] = field(default_factory=list)
+    """The endpoints from EDS, where a dump includes them."""
 
     def network_filters(self) -> Iterator[tuple[View, View, View]]:
         """(listener, filter chain, filter)"""
@@ -34,26 +35,58 @@ class Config:
 
 
 def load(path: Path) -> Config:
-    try:
-        data = yaml.load(path.read_bytes(), yaml.CSafeLoader)
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        raise Problem(f"{path} is not valid YAML or JSON{f', at line {mark.line + 1}' if mark else ''}.") from None
-    if not isinstance(data, dict) or not {"configs", "static_resources", "staticResources", "dynamic_resources"} & set(
-        data
-    ):
-        raise Problem(f"{path} is neither an Envoy bootstrap nor the output of its admin's /config_dump.")
+    """For a file that holds one config."""
+    first, *others = read(path.read_bytes(), str(path))
+    if others:
+        raise Problem(f"{path} holds {len(others) + 1} Envoy configs.")
+    return first
 
-    unknown: set[str] = set()
-    bootstrap_type = message_type("envoy.config.bootstrap.v3.Bootstrap")
-    if "configs" not in data:
-        bootstrap = View(bootstrap_type, data, "", unknown)
-        return Config(
-            bootstrap, False, unknown, bootstrap.static_resources.listeners, bootstrap.static_resources.clusters
-        )
 
-    config = Config(View(bootstrap_type, None, "", unknown), True, unknown)
-    for part in View(message_type("envoy.admin.v3.ConfigDump"), data, "", unknown).configs:
+def read(data: bytes, name: str) -> list[Config]:
+    """Every Envoy config in a file."""
+    documents = parse(data, name)
+    if not documents:
+        raise Problem(f"{name} is empty.")
+    if configs := list(_search(documents, name)):
+        return configs
+    raise Problem(
+        f"{name} is neither an Envoy bootstrap nor the output of its admin's /config_dump, and holds neither. "
+        "From egctl or istioctl, check needs the output of `all`."
+    )
+
+
+def _search(value: object, name: str) -> Iterator[Config]:
+    """Kubernetes puts a config into a ConfigMap, and that into a List. egctl puts it under a namespace and a pod."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _search(item, name)
+    elif not isinstance(value, Mapping):
+        return
+    elif value.get("kind") == "ConfigMap":
+        yield from _search(list(_files(value.get("data"), name)), name)
+    elif _RESOURCES & value.keys():
+        bootstrap = _view("envoy.config.bootstrap.v3.Bootstrap", value, name)
+        yield Config(bootstrap, False, bootstrap.static_resources.listeners, bootstrap.static_resources.clusters)
+    elif isinstance(value.get("configs"), list):
+        yield _dump(_view("envoy.admin.v3.ConfigDump", {"configs": value["configs"]}, name))
+    elif "@type" not in value:  # one part of a dump shows too little
+        yield from _search(list(value.values()), name)
+
+
+def _files(data: object, name: str) -> Iterator[object]:
+    if isinstance(data, Mapping):
+        for key, text in data.items():
+            if isinstance(text, str) and any(word in text for word in _RESOURCES):
+                yield parse(text, f"{key} in {name}", data.lines[key], key in data.blocks)
+
+
+def _view(kind: str, data: object, name: str) -> View:
+    return View(message_type(kind), data, "", Source(name), getattr(data, "line", 1))
+
+
+def _dump(dump: View) -> Config:
+    config = Config(View(message_type("envoy.config.bootstrap.v3.Bootstrap"), None, "", dump.source), True)
+    for part in dump.configs:
         match part.kind.removeprefix("envoy.admin.v3."):
             case "BootstrapConfigDump":
                 config.bootstrap = part.bootstrap
@@ -65,4 +98,12 @@ def load(path: Path) -> Config:
                 config.clusters += [each.cluster for each in lists]
             case "RoutesConfigDump":
                 config.route_tables += [each.route_config for each in part.dynamic_route_configs]
+            case "EndpointsConfigDump":
+                lists = (*part.static_endpoint_configs, *part.dynamic_endpoint_configs)
+                config.assignments += [each.endpoint_config for each in lists]
+    # `egctl x translate` lists the bootstrap's own resources nowhere else.
+    static = config.bootstrap.static_resources
+    for listed, own in ((config.listeners, static.listeners), (config.clusters, static.clusters)):
+        names = {each.name for each in listed}
+        listed += [each for each in own if each.name and each.name not in names]
     return config

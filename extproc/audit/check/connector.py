@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from extproc.audit.check.rules import Finding, found
+from extproc.audit.check.rules import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.audit.check.ways import Way
 from extproc.isolation.scope import Scope
 
@@ -51,26 +51,81 @@ def parse(text: str) -> list[Connector]:
     return [msgspec.structs.replace(each, behind_proxy=proxied) for each in parts]
 
 
+CONNECTOR_IGNORES_SALT = rule(
+    "connector-ignores-salt",
+    ERROR,
+    "This connector keys blocks by tokens alone, so tenants hit each other's prompts whatever the salt.",
+    "Use one that keeps the salt: LMCacheMPConnector, OffloadingConnector or MooncakeStoreConnector.",
+)
+UNKNOWN_CONNECTOR = rule(
+    "unknown-connector",
+    UNPROVEN,
+    "It isn't known whether this connector keeps the salt.",
+    "Run `saltgate verify` with --save, restart vLLM, and run it with --resume.",
+)
+TRANSFER_PROXY = rule(
+    "transfer-proxy",
+    WARNING,
+    "This connector moves one request's blocks, steered by a proxy that check can't see.",
+    "Put that proxy after saltgate, and run `saltgate verify` to see that it passes the salt on.",
+)
+KEY_NAMESPACE = rule(
+    "key-namespace", ERROR, "The connector takes text of at most 64 bytes as key_namespace.", "Shorten it."
+)
+UNSALTED_ROUTE = rule(
+    "unsalted-route",
+    WARNING,
+    "With require_cache_salt, this route at scope none gets nothing from the external cache.",
+    "Accept that, or turn require_cache_salt off.",
+)
+REQUIRE_CACHE_SALT = rule(
+    "require-cache-salt",
+    WARNING,
+    "A request that reaches vLLM without a salt would read and write the shared external cache.",
+    "Set require_cache_salt: true in kv_connector_extra_config.",
+)
+
+
 def check(connector: Connector, ways: Sequence[Way]) -> Iterator[Finding]:
     name, extra = connector.kv_connector, connector.kv_connector_extra_config
     place = f"--kv-transfer-config[{name}]"
     if name in _IGNORE_THE_SALT:
-        yield found("connector-ignores-salt", place)
+        yield CONNECTOR_IGNORES_SALT.at(place)
     elif (name, connector.kv_connector_module_path) not in _KNOWN:
-        yield found("unknown-connector", place)
+        yield UNKNOWN_CONNECTOR.at(place)
     elif name in _ONLY_TRANSFER:
-        yield found("transfer-proxy", place)
+        yield TRANSFER_PROXY.at(place)
     if name in _NEED_THE_TAG:
         yield from _lmcache_v1(connector, ways, place)
     namespace = extra.get("key_namespace") or ""
     if not isinstance(namespace, str) or len(namespace.encode()) > 64:
-        yield found("key-namespace", place)
+        yield KEY_NAMESPACE.at(place)
     if name == _ADP:
         unsalted = [way for way in ways if way.settings().scope is Scope.none]
         if extra.get("require_cache_salt") is True:
-            yield from (found("unsalted-route", way.route.place) for way in unsalted)
+            yield from (UNSALTED_ROUTE.at(way.route) for way in unsalted)
         elif not unsalted:
-            yield found("require-cache-salt", place)
+            yield REQUIRE_CACHE_SALT.at(place)
+
+
+LMCACHE_MODE = rule(
+    "lmcache-mode",
+    ERROR,
+    "In layerwise and blending mode, LMCache stores blocks without saltgate's tag.",
+    "Set lmcache.use_layerwise and lmcache.enable_blending to false, or use LMCacheMPConnector.",
+)
+UNKNOWN_LMCACHE_MODE = rule(
+    "unknown-lmcache-mode",
+    UNPROVEN,
+    "LMCache's own file or variables may turn on layerwise or blending mode, which lose saltgate's tag.",
+    "Set lmcache.use_layerwise and lmcache.enable_blending to false in kv_connector_extra_config.",
+)
+LMCACHE_STORAGE = rule(
+    "lmcache-storage",
+    WARNING,
+    "The tag is in LMCache's keys, but the config doesn't show whether its storage backend uses the whole key.",
+    "Run `saltgate verify` with --save, restart vLLM, and run it with --resume.",
+)
 
 
 def _lmcache_v1(connector: Connector, ways: Sequence[Way], place: str) -> Iterator[Finding]:
@@ -78,12 +133,12 @@ def _lmcache_v1(connector: Connector, ways: Sequence[Way], place: str) -> Iterat
     untagged = [way.route.place for way in ways if way.settings().connector != "lmcache-v1"]
     modes = [connector.kv_connector_extra_config.get(name) for name in _MODES_WITHOUT_TAGS]
     if untagged:
-        yield found("connector-ignores-salt", place, f"{untagged[0]} lacks saltgate-connector: lmcache-v1.")
+        yield CONNECTOR_IGNORES_SALT.at(place, f"{untagged[0]} lacks saltgate-connector: lmcache-v1.")
     elif any(mode is True for mode in modes):
-        yield found("lmcache-mode", place)
+        yield LMCACHE_MODE.at(place)
     elif any(mode is not False for mode in modes):
-        yield found("unknown-lmcache-mode", place)
+        yield UNKNOWN_LMCACHE_MODE.at(place)
     elif connector.behind_proxy:
-        yield found("unknown-connector", place, "The proxy between prefill and decode may overwrite the tag.")
+        yield UNKNOWN_CONNECTOR.at(place, "The proxy between prefill and decode may overwrite the tag.")
     else:
-        yield found("lmcache-storage", place)
+        yield LMCACHE_STORAGE.at(place)

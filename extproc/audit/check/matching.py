@@ -41,6 +41,18 @@ def _needs_value(matcher: View) -> bool:
     return bool(matcher.string_match or matcher.has("bool_match") or matcher.present_match)
 
 
+def takes_all_under(route: View, prefix: str) -> bool:
+    """Whether it is sure to take every path that starts with `prefix` and a slash."""
+    match = route.match
+    if match.given.keys() == {"path_separated_prefix"}:
+        return f"{prefix}/".startswith(match.path_separated_prefix + "/")
+    return match.given.keys() == {"prefix"} and f"{prefix}/".startswith(match.prefix)
+
+
+def may_take(route: View, path: str) -> bool:
+    return path.lower().startswith(_start(route.match).lower())
+
+
 def first_matches(routes: Sequence[View], final: View) -> Iterator[View | None]:
     """The other routes that a request may have matched before it ends on `final`. None stands for no route."""
     earlier = True

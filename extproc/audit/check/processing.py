@@ -1,44 +1,92 @@
-"""saltgate's own filter, its settings, and what happens to a request around it."""
+"""saltgate's own filter, its settings, and the path that it judges."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from itertools import takewhile
 
-from extproc.audit.check.gates import is_gate
-from extproc.audit.check.rules import Finding, found
-from extproc.audit.check.ways import Filter, Way
+from extproc.audit.check.matching import NAMESPACE, takes_all_under
+from extproc.audit.check.neighbours import UNKNOWN_FILTER
+from extproc.audit.check.rules import ERROR, WARNING, Finding, rule
+from extproc.audit.check.ways import Way
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.settings import Settings
 
-_HARMLESS = {
-    *("router", "upstream_codec", "rbac", "health_check", "cors", "csrf", "buffer", "compressor", "fault"),
-    *("local_ratelimit", "ratelimit", "admission_control", "adaptive_concurrency", "bandwidth_limit", "grpc_stats"),
-    *("jwt_authn", "api_key_auth", "basic_auth"),
-}
-_REROUTING = {"json_to_metadata", "header_to_metadata", "on_demand"}
-_BODY_CHANGING = {"decompressor", "transform", "grpc_json_transcoder", "grpc_json_reverse_transcoder", "grpc_web"}
-_SALT_HEADERS = ("x-tenant-id", "x-cache-salt")
+FAILURE_MODE_ALLOW = rule(
+    "failure-mode-allow", ERROR, "When the sidecar fails, the original body goes on.", "Set failure_mode_allow: false."
+)
+OBSERVABILITY_MODE = rule(
+    "observability-mode", ERROR, "Envoy ignores the sidecar's replies, so the original body goes on.", "Remove it."
+)
+REPLIES_IGNORED = rule(
+    "replies-ignored",
+    ERROR,
+    "Envoy ignores saltgate's refusals or its header changes.",
+    "Remove disable_immediate_response and mutation_rules.",
+)
+HEADERS_HIDDEN = rule(
+    "headers-hidden",
+    ERROR,
+    "saltgate can't obey or remove a header that it doesn't see, such as x-cache-scope.",
+    "Remove forward_rules.",
+)
 
 
 def ext_proc(way: Way) -> Iterator[Finding]:
-    ours = way.saltgate
+    ours, config = way.saltgate, way.saltgate.config
     if (holder := ours.effective("failure_mode_allow")).failure_mode_allow:
-        yield found("failure-mode-allow", holder.place)
-    if ours.config.observability_mode:
-        yield found("observability-mode", ours.config.place)
-    mode = ours.effective("processing_mode").processing_mode
+        yield FAILURE_MODE_ALLOW.at(holder, field="failure_mode_allow")
+    if config.observability_mode:
+        yield OBSERVABILITY_MODE.at(config, field="observability_mode")
+    if config.disable_immediate_response:
+        yield REPLIES_IGNORED.at(config, field="disable_immediate_response")
+    if config.mutation_rules.disallow_all or config.mutation_rules.disallow_expression:
+        yield REPLIES_IGNORED.at(config, field="mutation_rules")
+    if config.forward_rules:
+        yield HEADERS_HIDDEN.at(config.forward_rules)
+    for part in (
+        ours.effective("processing_request_modifier").processing_request_modifier,
+        config.on_processing_response,
+    ):
+        if part:
+            yield UNKNOWN_FILTER.at(part, "This extension stands between Envoy and the sidecar.")
+    cluster = way.service.envoy_grpc.cluster_name
+    if cluster != config.grpc_service.envoy_grpc.cluster_name and not cluster.startswith(NAMESPACE):
+        yield UNKNOWN_FILTER.at(way.service, "This route calls another service in place of the listener's.")
+
+
+BODY_MODE = rule(
+    "body-mode",
+    ERROR,
+    "In any mode but BUFFERED, bytes can go on unrewritten. A route's mode replaces all of the listener's.",
+    "Set request_body_mode: BUFFERED here.",
+)
+HEADER_MODE = rule(
+    "header-mode", ERROR, "The headers go upstream before the decision.", "Set request_header_mode: SEND."
+)
+RESPONSE_HEADERS_SENT = rule(
+    "response-headers-sent", WARNING, "Envoy may consult the sidecar on responses.", "Set response_header_mode: SKIP."
+)
+
+
+def modes(way: Way) -> Iterator[Finding]:
+    mode = way.saltgate.effective("processing_mode").processing_mode
     if mode.request_body_mode != "BUFFERED":
-        yield found("body-mode", mode.place)
+        yield BODY_MODE.at(mode, field="request_body_mode")
     if mode.request_header_mode == "SKIP":
-        yield found("header-mode", mode.place)
+        yield HEADER_MODE.at(mode, field="request_header_mode")
     if mode.response_header_mode != "SKIP":
-        yield found("response-headers-sent", mode.place)
-    rules = ours.config.mutation_rules
-    if ours.config.disable_immediate_response or rules.disallow_all or rules.disallow_expression:
-        yield found("replies-ignored", ours.config.place)
-    if ours.config.forward_rules:
-        yield found("headers-hidden", ours.config.forward_rules.place)
-    if modifier := ours.effective("processing_request_modifier").processing_request_modifier:
-        yield found("unknown-filter", modifier.place)
+        yield RESPONSE_HEADERS_SENT.at(mode, field="response_header_mode")
+
+
+BAD_SETTING = rule(
+    "bad-setting", ERROR, "saltgate refuses every request, or Envoy drops or expands the value.", "Correct the setting."
+)
+ROUTE_WIDER = rule(
+    "route-wider",
+    WARNING,
+    "This route's scope is wider than its listener's, and replaces it.",
+    "Make sure that is meant.",
+)
 
 
 def settings(way: Way) -> Iterator[Finding]:
@@ -48,54 +96,40 @@ def settings(way: Way) -> Iterator[Finding]:
             try:
                 Settings().override((key, each.value) for each in layer if each.key.lower() == key)
             except Refusal as refusal:
-                yield found("bad-setting", entry.place, refusal.message.partition(": ")[2])
+                yield BAD_SETTING.at(entry, refusal.message.partition(": ")[2])
             else:
                 if re.search("%", re.sub(r"%%|%[A-Z_]+(\([^)]*\))?%", "", entry.value)):
-                    yield found("bad-setting", entry.place, "A stray '%' makes Envoy 1.36 skip the sidecar.")
+                    yield BAD_SETTING.at(entry, "A stray '%' makes Envoy 1.36 skip the sidecar.")
     if way.settings().scope < way.settings(layers=1).scope:
-        yield found("route-wider", way.first_route.place)
+        yield ROUTE_WIDER.at(way.first_route)
+
+
+PATH_REWRITE = rule(
+    "path-rewrite",
+    ERROR,
+    "vLLM gets another path than the one that saltgate judged, which may be a closed endpoint.",
+    "Rewrite away exactly saltgate-path-prefix: for /llm, match the prefix /llm/ and set prefix_rewrite: /.",
+)
+# What may follow ^PREFIX in a regex_rewrite, and the substitution that goes with it.
+_REGEX_REWRITES = {
+    "": "", "/": "/", "/*": "/", r"\/*": "/",
+    "(/.*)": r"\1", "(/.*)$": r"\1", "/(.*)": r"/\1", "/(.*)$": r"/\1",
+}
 
 
 def path(way: Way) -> Iterator[Finding]:
     prefix, match, action = way.settings().path_prefix, way.route.match, way.route.route
+    # saltgate admits only paths under its prefix. If an earlier route takes all of those, none is left for this one.
+    earlier = takewhile(lambda route: route.place != way.route.place, way.layers[1].routes)
+    if prefix and any(takes_all_under(route, prefix) for route in earlier):
+        return
     if action.prefix_rewrite:
         sound = (match.prefix or match.path or match.path_separated_prefix) == prefix + action.prefix_rewrite
     elif action.regex_rewrite:
-        rest = action.regex_rewrite.pattern.regex.removesuffix("$").removeprefix(f"^{prefix}")
-        forms = {"": "", "/": "/", "(/.*)": r"\1", "/(.*)": r"/\1"}
-        sound = forms.get(rest) == action.regex_rewrite.substitution and action.regex_rewrite.pattern.regex[:1] == "^"
+        regex = action.regex_rewrite.pattern.regex
+        rest = regex.removeprefix(f"^{prefix}")
+        sound = rest != regex and _REGEX_REWRITES.get(rest) == action.regex_rewrite.substitution
     else:
         sound = not (prefix or action.path_rewrite_policy or action.path_rewrite)
     if not sound:
-        yield found("path-rewrite", action.place)
-
-
-def neighbours(way: Way) -> Iterator[Finding]:
-    for upgrade in way.manager.upgrade_configs:
-        if upgrade.filters:
-            yield found("upgrade-bypass", upgrade.place)
-    for each in way.before:
-        if each.config.extension == "decompressor":
-            yield found("decompressor", each.declared.place)
-        elif each.config.extension == "ext_proc":  # an endpoint picker here would hash the client's salt
-            yield found("unknown-filter", each.declared.place)
-    yield from later_filters(way.after)
-    for router in (each.config for each in way.after if each.config.extension == "router"):
-        yield from later_filters(Filter(each, []) for each in router.upstream_http_filters)
-    for layer in way.layers:
-        for added in layer.request_headers_to_add:
-            if added.header.key.lower() in _SALT_HEADERS:
-                yield found("unknown-filter", added.place, "Some engines take the salt from this header.")
-
-
-def later_filters(filters: Iterable[Filter]) -> Iterator[Finding]:
-    for each in filters:
-        kind, place = each.config.extension, each.declared.place
-        if kind in _REROUTING or each.config.has_anywhere("clear_route_cache"):
-            yield found("reroute-after", place)
-        elif kind in _BODY_CHANGING:
-            yield found("body-change-after", place)
-        elif kind == "cors":
-            yield found("cors-after", place)
-        elif kind not in _HARMLESS and (each.overrides or not is_gate(each)):
-            yield found("unknown-filter", place)
+        yield PATH_REWRITE.at(action)

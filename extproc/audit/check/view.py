@@ -5,18 +5,23 @@ forget where each value came from.
 """
 
 import importlib
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 from betterproto2 import TYPE_ENUM, TYPE_MAP, TYPE_MESSAGE, TYPE_STRING
-from betterproto2.casing import safe_snake_case
 from envoy_data_plane.message_pool import default_message_pool
 
 from extproc.problem import Problem
 
+_TYPED_STRUCTS = ("udpa.type.v1.TypedStruct", "xds.type.v3.TypedStruct")
 
+
+@cache
 def message_type(name: str) -> Any:
     """The class for a full protobuf name, or None."""
     with suppress(ImportError), warnings.catch_warnings(action="ignore"):
@@ -24,44 +29,83 @@ def message_type(name: str) -> Any:
     return default_message_pool.url_to_type.get(f"type.googleapis.com/{name}")
 
 
-class View:
-    """A message and its place. An absent one is false, and its fields have their defaults."""
+def camel(name: str) -> str:
+    """A field's other name, which Envoy takes too."""
+    return re.sub("_(.)", lambda match: match[1].upper(), name)
 
-    def __init__(self, type_: Any, data: object, place: str, unknown: set[str]) -> None:
-        if not isinstance(data, dict | None):
-            raise Problem(f"{place} must be a mapping.")
-        self.place = place
-        self.kind = str((data or {}).get("@type", "")).rpartition("/")[2]
-        """The full name of the message in an Any."""
+
+@cache
+def _fields(type_: Any) -> dict[str, str]:
+    """Each field by both of its names."""
+    names = type_._betterproto.meta_by_field_name if type_ else ()
+    return {written: name for name in names for written in (name.rstrip("_"), camel(name.rstrip("_")))}
+
+
+@dataclass(frozen=True)
+class Source:
+    file: str
+    unknown_fields: dict[tuple[str, str], "View"] = field(default_factory=dict)
+    """The message that holds each, by its place and the field's name. It grows as the views are read."""
+
+
+class View:
+    """A message and its place. An absent one is false, its fields have their defaults, and its line is its holder's."""
+
+    def __init__(self, type_: Any, data: Any, place: str, source: Source, line: int = 1) -> None:
+        self.place, self.source, self.line = place, source, line
         self._present = data is not None
+        self.kind = _kind(self._mapping(data).get("@type"))
+        """The full name of the message in an Any."""
+        if self.kind in _TYPED_STRUCTS:
+            self.kind, data = _kind(data.get("type_url") or data.get("typeUrl")), data.get("value")
         self._type = message_type(self.kind) if self.kind else type_
-        self._data = {safe_snake_case(str(key)): value for key, value in (data or {}).items() if key != "@type"}
-        self._unknown = unknown
+        fields, written = _fields(self._type), self._mapping(data)
+        self.given: dict[str, Any] = {fields.get(key, key): value for key, value in written.items() if key != "@type"}
+        """The fields as they were written."""
+        self._lines = {fields.get(key, key): line for key, line in getattr(data, "lines", {}).items()}
+        if "<<" in written:
+            raise self._problem("<<", "has a merge key, <<, which Envoy does not take")
+        if len(self.given) < len(written.keys() - {"@type"}):
+            raise self._problem("", "has a field under both of its names")
+
+    def _mapping(self, data: object) -> dict[str, Any]:
+        if not isinstance(data, dict | None):
+            raise Problem(f"{self.source.file}, line {self.line}: {self.place} must be a mapping.")
+        return data or {}
+
+    def _problem(self, name: str, text: str) -> Problem:
+        return Problem(f"{self.source.file}, line {self.line_of(name)}: {self.place or 'the top level'} {text}.")
 
     def __bool__(self) -> bool:
         return self._present
 
     def __getattr__(self, name: str) -> Any:
-        fields = self._type._betterproto.meta_by_field_name
-        self._unknown.update(f"{self.place}.{key}" for key in self._data if key not in fields)
-        meta, value, place = fields[name], self._data.get(name), f"{self.place}.{name}".lstrip(".")
+        self.note_unknown_fields()
+        meta = self._type._betterproto.meta_by_field_name.get(name) if self._type else None
+        if meta is None:
+            raise self._problem("", f"has a type that Envoy would not take there: {self.kind or 'none'}")
+        value, place, line = self.given.get(name), f"{self.place}.{name}".lstrip("."), self.line_of(name)
         try:
             if meta.proto_type == TYPE_MAP:  # we read only maps of messages
-                item_type = self._type._betterproto.cls_by_field[f"{name}.value"]
+                item_type, lines = self._type._betterproto.cls_by_field[f"{name}.value"], getattr(value, "lines", {})
                 return {
-                    key: View(item_type, item, f"{place}[{key}]", self._unknown) for key, item in (value or {}).items()
+                    key: View(item_type, item, f"{place}[{key}]", self.source, lines.get(key, line))
+                    for key, item in (value or {}).items()
                 }
             if meta.repeated:
                 items = value if isinstance(value, list) else [] if value is None else [value]
-                return [self._one(name, item, f"{place}[{_label(item, index)}]") for index, item in enumerate(items)]
-            return self._one(name, value, place)
-        except (AttributeError, TypeError, ValueError):
-            raise Problem(f"{place} has a value that Envoy would not take.") from None
+                return [
+                    self._one(name, item, f"{place}[{_label(item, index)}]", getattr(item, "line", line))
+                    for index, item in enumerate(items)
+                ]
+            return self._one(name, value, place, line)
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise self._problem(name, f"has a value for {name} that Envoy would not take") from None
 
-    def _one(self, name: str, value: object, place: str) -> Any:
+    def _one(self, name: str, value: object, place: str, line: int) -> Any:
         meta = self._type._betterproto.meta_by_field_name[name]
         if meta.proto_type == TYPE_MESSAGE and not meta.unwrap:
-            return View(self._type._betterproto.cls_by_field[name], value, place, self._unknown)
+            return View(self._type._betterproto.cls_by_field[name], value, place, self.source, line)
         if meta.proto_type == TYPE_STRING:
             return "" if value is None else str(value)
         # Envoy takes an enum's name in any case.
@@ -69,40 +113,47 @@ class View:
         parsed = getattr(self._type.from_dict({name: given}), name)
         return parsed.name if meta.proto_type == TYPE_ENUM else parsed
 
+    def note_unknown_fields(self) -> None:
+        for key in self.given.keys() - self._type._betterproto.meta_by_field_name.keys() if self._type else ():
+            self.source.unknown_fields[self.place, key] = self
+
+    def line_of(self, name: str) -> int:
+        return self._lines.get(name, self.line)
+
     @property
     def extension(self) -> str:
         """`rbac` for envoy.extensions.filters.http.rbac.v3.RBAC, and so on."""
         parts = self.kind.split(".")
         return parts[-3] if self._type and self.kind.startswith("envoy.extensions.") else self.kind
 
-    @property
-    def given(self) -> dict[str, object]:
-        """The fields as they were written."""
-        return self._data
-
     def has(self, name: str) -> bool:
-        return self._data.get(name) is not None
+        return self.given.get(name) is not None
 
     def mentions(self, text: str) -> bool:
         """Whether any value below here is `text`, or has it in quotes as a script would."""
         return any(word == text or f'"{text}"' in word or f"'{text}'" in word for word in self.strings())
 
     def strings(self) -> Iterator[str]:
-        return _strings(self._data, keys=False)
+        return (value for _, value in _members("", self.given) if isinstance(value, str))
 
-    def has_anywhere(self, name: str) -> bool:
-        return any(safe_snake_case(word) == name for word in _strings(self._data, keys=True))
+    def anywhere(self, name: str) -> list[Any]:
+        """The values of each field of this name below here."""
+        names = (name, camel(name))
+        return [value for key, value in _members("", self.given) if key in names]
 
 
-def _strings(value: object, keys: bool) -> Iterator[str]:
+def _kind(url: object) -> str:
+    return str(url or "").rpartition("/")[2]
+
+
+def _members(key: str, value: object) -> Iterator[tuple[str, object]]:
+    yield key, value
     if isinstance(value, dict):
-        yield from map(str, value if keys else ())
-        value = list(value.values())
-    if isinstance(value, list):
+        for name, item in value.items():
+            yield from _members(name, item)
+    elif isinstance(value, list):
         for item in value:
-            yield from _strings(item, keys)
-    elif isinstance(value, str) and not keys:
-        yield value
+            yield from _members("", item)
 
 
 def _label(item: object, index: int) -> object:

@@ -1,6 +1,6 @@
 """Each way from a listener to a cluster, with the filters and the overrides that apply on it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.settings import Settings
 
 MANAGER = "http_connection_manager"
+_FILTER_CONFIG = "envoy.config.route.v3.FilterConfig"
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,10 @@ class Filter:
         """The ext_proc message whose field `name` is in force: a route's overrides, or the filter's own."""
         return next((each.overrides for each in reversed(self.overrides) if each.overrides.has(name)), self.config)
 
-    def mentions(self, text: str) -> bool:
-        return any(each.mentions(text) for each in (self.config, *self.overrides))
+    @property
+    def configs(self) -> list[tuple[View, View]]:
+        """Its own and each override, with the place where a finding about it belongs."""
+        return [(self.declared, self.config), *((each, each) for each in self.overrides)]
 
     @property
     def is_saltgate(self) -> bool:
@@ -48,13 +51,42 @@ def running(declared: View, layers: tuple[View, ...]) -> Filter | None:
     for layer in layers:
         if (config := layer.typed_per_filter_config.get(declared.name)) is None:
             continue
-        off = False
-        if config.kind.endswith(".FilterConfig"):
-            off, config = config.disabled, config.config
+        off, config = _unwrapped(config)
         if config.kind and config.extension == declared.typed_config.extension:
             off = off or (config.has("disabled") and config.disabled)
             overrides.append(config)
     return None if off else Filter(declared, overrides)
+
+
+def anywhere(declared: View, layers: Iterable[View]) -> Filter:
+    """With every override in `layers`, whether or not it runs there."""
+    found = (layer.typed_per_filter_config.get(declared.name) for layer in layers)
+    configs = (_unwrapped(each)[1] for each in found if each is not None)
+    return Filter(declared, [each for each in configs if each.kind and not _only_disables(each)])
+
+
+def _unwrapped(config: View) -> tuple[bool, View]:
+    """Whether a route's entry switches the filter off, and the override in it."""
+    return (config.disabled, config.config) if config.kind == _FILTER_CONFIG else (False, config)
+
+
+def _only_disables(override: View) -> bool:
+    return override.given.keys() == {"disabled"}
+
+
+def upstream_filters(cluster: View) -> list[View]:
+    options = _http_options(cluster)
+    return options.http_filters if options else []
+
+
+def _http_options(cluster: View) -> View | None:
+    options: dict[str, View] = cluster.typed_extension_protocol_options
+    return options.get("envoy.extensions.upstreams.http.v3.HttpProtocolOptions")
+
+
+def addresses(assignment: View) -> list[View]:
+    endpoints = [each.endpoint for locality in assignment.endpoints for each in locality.lb_endpoints]
+    return [holder.address for each in endpoints for holder in (each, *each.additional_addresses)]
 
 
 @dataclass(frozen=True)
@@ -65,7 +97,7 @@ class Way:
     layers: tuple[View, ...]
     """The route table, the virtual host, the route, and perhaps one of its weighted clusters."""
     cluster: str | None
-    """None where a header or a plugin chooses it."""
+    """None where a header or a plugin chooses it, and empty where the route itself replies."""
     first: tuple[View, ...]
     """The layers that matched before saltgate ran. They differ from `layers` only under route_cache_action: CLEAR."""
 
@@ -134,6 +166,9 @@ class Way:
 
 
 def find_ways(config: Config) -> Iterator[Way]:
+    mirrors = {
+        each.name: options.request_mirror_policies for each in config.clusters if (options := _http_options(each))
+    }
     for listener, chain, network_filter in config.network_filters():
         if (manager := network_filter.typed_config).extension != MANAGER:
             continue
@@ -141,7 +176,7 @@ def find_ways(config: Config) -> Iterator[Way]:
             for host in table.virtual_hosts:
                 routes = host.routes
                 for route in routes:
-                    for extra, cluster in _destinations(table, host, route.route):
+                    for extra, cluster in _destinations(table, host, route.route, mirrors):
                         layers = (table, host, route, *extra)
                         direct = Way(listener, chain, manager, layers, cluster, layers)
                         rerouted = list(_rerouted(direct, routes))
@@ -162,12 +197,14 @@ def _rerouted(direct: Way, routes: list[View]) -> Iterator[Way]:
                 yield way
 
 
-def _destinations(table: View, host: View, action: View) -> Iterator[tuple[tuple[View, ...], str | None]]:
+def _destinations(
+    table: View, host: View, action: View, cluster_mirrors: dict[str, list[View]]
+) -> Iterator[tuple[tuple[View, ...], str | None]]:
     if not action:
+        yield (), ""
         return
-    for weighted in action.weighted_clusters.clusters:
-        yield (weighted,), None if weighted.cluster_header else weighted.name
-    if not action.weighted_clusters:
-        yield (), action.cluster or None
-    for mirror in action.request_mirror_policies or host.request_mirror_policies or table.request_mirror_policies:
-        yield (), mirror.cluster or None
+    mirrors = action.request_mirror_policies or host.request_mirror_policies or table.request_mirror_policies
+    weighted = [((each,), None if each.cluster_header else each.name) for each in action.weighted_clusters.clusters]
+    for extra, cluster in weighted or [((), action.cluster or None)]:
+        yield extra, cluster
+        yield from ((extra, each.cluster or None) for each in (*mirrors, *cluster_mirrors.get(cluster or "", ())))
