@@ -2,6 +2,8 @@
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +15,8 @@ from extproc.commands.options import Judging, extra, option
 if TYPE_CHECKING:
     from extproc.audit.check.rules import Finding
 
+_NEVER_SEEN = ("the network", "the flags of `saltgate serve`", "vLLM's version")
+
 
 @click.command(cls=Judging)
 @click.argument("envoy_config", type=click.Path(path_type=Path, exists=True, dir_okay=False, allow_dash=True))
@@ -20,12 +24,14 @@ if TYPE_CHECKING:
 @option(
     "--accept", "accepts", metavar="RULE[:PLACE]", multiple=True, help="Pass an unproven finding that you have read."
 )
+@option("--vllm-command", metavar="TEXT", help="The `vllm serve` line, or its arguments as a JSON or YAML list.")
 @option("--kv-transfer-config", metavar="JSON", help="What vLLM gets under this flag.")
 @option("--json", "as_json", is_flag=True, help="Print JSON.")
 def check(
     envoy_config: Path,
     clusters: tuple[str, ...],
     accepts: tuple[str, ...],
+    vllm_command: str | None,
     kv_transfer_config: str | None,
     as_json: bool,
 ) -> None:
@@ -34,32 +40,45 @@ def check(
     ENVOY_CONFIG is a bootstrap, a ConfigMap, or a dump from Envoy, egctl or istioctl. - is standard input.
     """
     with extra("check"):
-        from extproc.audit.check import accept, config, connector, reach, run
+        from extproc.audit.check import accept, command, config, connector, engine, reach, run
 
     accepted = list(map(accept.Acceptance.parse, accepts))
-    try:
+    with _reading("--kv-transfer-config"):
         connectors = connector.parse(kv_transfer_config) if kv_transfer_config else []
-    except ValueError as error:
-        raise click.UsageError(f"--kv-transfer-config {error}.") from None
+    findings = []
+    if vllm_command is not None:
+        with _reading("--vllm-command"):
+            vllm = command.Command.parse(vllm_command)
+            connectors += engine.connectors(vllm)
+            findings += engine.check(vllm)
     name = "standard input" if str(envoy_config) == "-" else str(envoy_config)
     with click.open_file(str(envoy_config), "rb") as file:
         configs = config.read(file.read(), name)
 
-    findings = [finding for each in configs for finding in run.check(each, clusters, connectors)]
+    findings += [finding for each in configs for finding in run.check(each, clusters, connectors)]
     findings = accept.apply(accepted, run.in_order(findings))
-    engines = sorted({engine for each in configs for engine in reach.Survey(each, clusters).engines})
+    engines = sorted({cluster for each in configs for cluster in reach.Survey(each, clusters).engines})
     sound, unused = run.is_sound(findings), accept.unused(accepted, findings)
+    unseen = [*_NEVER_SEEN, "vLLM's flags" if vllm_command is None else "vLLM's other environment variables"]
     if as_json:
         report = {"sound": sound, "findings": list(map(asdict, findings))}
-        click.echo(json.dumps(report | {"clusters": engines, "unused_accepts": unused}, indent=2))
+        click.echo(json.dumps(report | {"clusters": engines, "not_seen": unseen, "unused_accepts": unused}, indent=2))
     else:
         lines = [line for finding in findings for line in _lines(finding)]
         lines += [f"--accept {each} matches no finding." for each in unused]
-        lines += [f"Judged as vLLM: {', '.join(engines) or 'no cluster'}."]
+        lines += [f"Judged as vLLM: {', '.join(engines) or 'no cluster'}.", f"Not seen: {', '.join(unseen)}."]
         proviso = ", given what you accepted" if any(each.accepted for each in findings) else ""
         lines += [f"{name} is {f'sound{proviso}' if sound else 'not shown to be sound'}."]
         click.echo("\n".join(map(_printable, lines)))
     sys.exit(0 if sound else 1)
+
+
+@contextmanager
+def _reading(flag: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise click.UsageError(f"{flag} {error}.") from None
 
 
 def _lines(finding: "Finding") -> list[str]:

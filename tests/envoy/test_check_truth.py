@@ -1,6 +1,6 @@
 """`check` against the truth: a config through which a request leaks on a real Envoy must not have been called sound.
 
-TRUTH_CONFIGS is the number of configs, and TRUTH_SEED is the first one's seed. A failure names its seed and its changes.
+TRUTH_CONFIGS is the number of configs, and TRUTH_SEED is the first one's seed. A failure names its seed and changes.
 """
 
 import os

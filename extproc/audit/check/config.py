@@ -14,7 +14,8 @@ _RESOURCES = {name for each in ("static_resources", "dynamic_resources") for nam
 @dataclass
 class Config:
     bootstrap: View
-    is_dump: bool
+    shows_dynamic: bool
+    """Whether it holds the listeners and clusters that came from a control plane. A dump can be asked to omit them."""
     listeners: list[View] = field(default_factory=list)
     clusters: list[View] = field(default_factory=list)
     route_tables: list[View] = field(default_factory=list)
@@ -85,7 +86,9 @@ def _view(kind: str, data: object, name: str) -> View:
 
 
 def _dump(dump: View) -> Config:
-    config = Config(View(message_type("envoy.config.bootstrap.v3.Bootstrap"), None, "", dump.source), True)
+    kinds = {part.kind.removeprefix("envoy.admin.v3.") for part in dump.configs}
+    bootstrap = View(message_type("envoy.config.bootstrap.v3.Bootstrap"), None, "", dump.source, dump.line)
+    config = Config(bootstrap, kinds >= {"ListenersConfigDump", "ClustersConfigDump"})
     for part in dump.configs:
         match part.kind.removeprefix("envoy.admin.v3."):
             case "BootstrapConfigDump":

@@ -46,7 +46,7 @@ def parse(text: str) -> list[Connector]:
     try:
         parts = msgspec.json.decode(text, type=Connector).parts
     except msgspec.DecodeError as error:
-        raise ValueError(f"must be the JSON that vLLM gets: {error}") from None
+        raise ValueError(f"must name the connector as vLLM's JSON does: {error}") from None
     proxied = any(each.kv_connector in _ONLY_TRANSFER for each in parts)
     return [msgspec.structs.replace(each, behind_proxy=proxied) for each in parts]
 

@@ -30,7 +30,10 @@ def parse(text: bytes | str, name: str, after_line: int = 0, own_lines: bool = T
         if isinstance(node, yaml.ScalarNode):
             if not node.tag.startswith(_STANDARD):
                 raise Problem(f"{name} has the tag {node.tag} at line {line(node.start_mark)}, which check can't read.")
-            return scalars.construct_object(node) if node.tag in _NOT_TEXT else node.value
+            try:
+                return scalars.construct_object(node) if node.tag in _NOT_TEXT else node.value
+            except (KeyError, ValueError):
+                return node.value
         if node not in seen:
             seen[node] = mapping(node) if isinstance(node, yaml.MappingNode) else list(map(value, node.value))
         return seen[node]

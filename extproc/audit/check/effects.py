@@ -25,7 +25,7 @@ class Effects:
 
 Table = Mapping[str, Callable[[View], Effects]]
 NOTHING, ANYTHING = Effects(), Effects(unknown=True)
-_AUTHORIZATION = re.compile(r"%.*authorization", re.IGNORECASE)
+_AUTHORIZATION = re.compile(r"%[A-Z_]+\(.*authorization", re.IGNORECASE | re.DOTALL)
 
 
 def of(config: View, table: Table) -> Effects:
@@ -34,9 +34,9 @@ def of(config: View, table: Table) -> Effects:
     return table[config.extension](config) if config.extension in table else ANYTHING
 
 
-def shows_the_key(response_headers: Iterable[View]) -> bool:
+def shows_the_key(reply_parts: Iterable[View]) -> bool:
     """After saltgate, the request's Authorization header holds vLLM's key."""
-    return any(_AUTHORIZATION.search(text) for each in response_headers for text in each.strings())
+    return any(_AUTHORIZATION.search(text) for each in reply_parts for text in each.strings())
 
 
 def _inert(*extensions: str) -> Table:

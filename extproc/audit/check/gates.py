@@ -103,7 +103,7 @@ def _tests_marker_in_cel(candidate: Filter) -> bool:
 
 
 def _policy_demands_marker(policy: View) -> bool:
-    if cel.is_gate(policy.given.get("condition") or cel.get(policy.given, "checked_condition", "expr")):
+    if cel.is_gate(policy.given.get("condition")):  # Envoy takes a checked_condition too, but never evaluates it
         return True
     return bool(policy.principals) and all(map(_demands_marker, policy.principals))
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from extproc.audit.check import effects, sources
 from extproc.audit.check.config import Config
@@ -132,24 +133,41 @@ def _route(way: Way) -> Iterator[Finding]:
     action = way.route.route
     if action.internal_redirect_policy or action.has("internal_redirect_action"):
         yield UNKNOWN_FILTER.at(action, "Envoy may send the rewritten request on to another route.")
+    for each in (each for each in action.upgrade_configs if each.connect_config):
+        yield UNKNOWN_FILTER.at(each, "Envoy may send the body to vLLM as raw bytes.")
+    for holder in (*way.layers[:2], action):
+        for each in (each for each in holder.request_mirror_policies if each.request_headers_mutations):
+            yield UNKNOWN_FILTER.at(each, "This changes the mirrored request after saltgate.")
+    if effects.shows_the_key([way.manager.local_reply_config]):
+        yield UNKNOWN_FILTER.at(way.manager.local_reply_config, "This may show vLLM's key to the client.")
+
+
+def on_reply(way: Way) -> Iterator[Finding]:
+    """For a route that has saltgate and gives a reply of its own, unless a later filter moves the request to vLLM."""
+    for where, config in (pair for each in way.after for pair in each.configs):
+        if effects.of(config, effects.HTTP).reroutes:
+            yield REROUTE_AFTER.at(where)
 
 
 def on_other_routes(config: Config, guarded: Sequence[Way]) -> Iterator[Finding]:
-    """A filter that runs on another route of the listener can change a request, and then move it to vLLM's route."""
+    """Envoy picks a request's filters by its first route. If a filter then moves it to vLLM's route, those all run."""
     ours = {way.saltgate.declared.place for way in guarded}
     for way in {(way.manager.place, way.settings().tenant, way.settings().user): way for way in guarded}.values():
         layers = list(_all_layers(config.tables_of(way.manager)))
         filters = [anywhere(each, layers) for each in way.manager.http_filters]
         others = [each for each in filters if each.declared.place not in ours and _can_run(each, layers)]
-        reroutes = any(effects.of(own, effects.HTTP).reroutes for each in others for _, own in each.configs)
-        earlier = [each.place for each in way.manager.http_filters]
-        del earlier[earlier.index(way.saltgate.declared.place) :]
+        earlier = list(takewhile(way.saltgate.declared.place.__ne__, (each.declared.place for each in filters)))
+        # A later filter moves only requests that saltgate has passed, on the routes that on_way and on_reply judge.
+        configs = [own for each in others if each.declared.place in earlier for _, own in each.configs]
+        reroutes = any(effects.of(own, effects.HTTP).reroutes for own in configs)
         for each in others:
             for where, own in each.configs:
-                does = effects.of(own, effects.HTTP)
-                yield from _in_any_place(where, does, own)
-                if reroutes and each.declared.place in earlier:
-                    yield from sources.writes(way, where, does)
+                if not reroutes:
+                    yield from _in_any_place(where, effects.of(own, effects.HTTP), own)
+                elif each.declared.place in earlier:
+                    yield from _before(way, where, own, effects.HTTP)
+                else:
+                    yield from _after(where, own)
 
 
 def _all_layers(tables: Sequence[View]) -> Iterator[View]:

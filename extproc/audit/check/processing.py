@@ -9,6 +9,7 @@ from extproc.audit.check.neighbours import UNKNOWN_FILTER
 from extproc.audit.check.rules import ERROR, WARNING, Finding, rule
 from extproc.audit.check.ways import Way
 from extproc.isolation.refusal import Refusal
+from extproc.isolation.scope import Scope
 from extproc.isolation.settings import Settings
 
 FAILURE_MODE_ALLOW = rule(
@@ -89,6 +90,14 @@ ROUTE_WIDER = rule(
 )
 
 
+SCOPE_NONE = rule(
+    "scope-none",
+    WARNING,
+    "At scope none requests get no salt, so tenants share one cache, unless the tenants file narrows their scope.",
+    "Make sure that is meant, or set saltgate-scope: tenant.",
+)
+
+
 def settings(way: Way) -> Iterator[Finding]:
     for layer in way.setting_layers:
         for entry in layer:
@@ -102,6 +111,21 @@ def settings(way: Way) -> Iterator[Finding]:
                     yield BAD_SETTING.at(entry, "A stray '%' makes Envoy 1.36 skip the sidecar.")
     if way.settings().scope < way.settings(layers=1).scope:
         yield ROUTE_WIDER.at(way.first_route)
+    elif way.settings().scope is Scope.none:
+        yield SCOPE_NONE.at(way.service)
+
+
+NOT_ENFORCED = rule(
+    "not-enforced",
+    ERROR,
+    "This is a dry run (saltgate-shadow), so nothing is enforced: saltgate logs what it would do, and salts nothing.",
+    "When the sidecar's log is quiet, run `saltgate patch` on this file again, without --shadow.",
+)
+
+
+def dry_run(way: Way) -> Iterator[Finding]:
+    if way.settings().shadow:
+        yield NOT_ENFORCED.at(way.service)
 
 
 PATH_REWRITE = rule(
@@ -112,8 +136,10 @@ PATH_REWRITE = rule(
 )
 # What may follow ^PREFIX in a regex_rewrite, and the substitution that goes with it.
 _REGEX_REWRITES = {
-    "": "", "/": "/", "/*": "/", r"\/*": "/",
-    "(/.*)": r"\1", "(/.*)$": r"\1", "/(.*)": r"/\1", "/(.*)$": r"/\1",
+    "": "",
+    **dict.fromkeys(("/", "/*", r"\/*"), "/"),
+    **dict.fromkeys(("(/.*)", "(/.*)$"), r"\1"),
+    **dict.fromkeys(("/(.*)", "/(.*)$"), r"/\1"),
 }
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 from extproc.audit.check import effects, gates
 from extproc.audit.check.config import Config
@@ -14,6 +15,7 @@ from extproc.isolation.endpoints import ENDPOINTS
 from extproc.problem import Problem
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
+Server = tuple[str, int]
 
 
 @dataclass(frozen=True)
@@ -58,22 +60,23 @@ class Survey:
 
     def _with_aliases(self, names: set[str]) -> set[str]:
         """A cluster with one of the same addresses, or one that aggregates them, leads to the same servers."""
-        servers = [(cluster, self._servers(cluster)) for cluster in self.config.clusters]
+        servers = [(cluster, self.servers(cluster)) for cluster in self.config.clusters]
         known = {server for cluster, own in servers if cluster.name in names for server in own}
         more = {each.name for each, own in servers if own & known or any(map(each.cluster_type.mentions, names))}
         return names if more <= names else self._with_aliases(names | more)
 
-    def _servers(self, cluster: View) -> set[object]:
+    def servers(self, cluster: View) -> set[Server]:
         service = cluster.eds_cluster_config.service_name or cluster.name
         found = [each for each in self.config.assignments if each.cluster_name == service]
         servers = {_server(address) for each in (cluster.load_assignment, *found) for address in addresses(each)}
-        return {*servers, service} if cluster.eds_cluster_config else set(servers)
+        return {*servers, (f"eds:{service}", 0)} if cluster.eds_cluster_config else servers
 
 
-def _server(address: View) -> object:
-    host, port = address.socket_address.address.lower().rstrip("."), address.socket_address.port_value
-    listener = address.envoy_internal_address.server_listener_name
-    return address.pipe.path, listener, _THIS_HOST[0] if host in _THIS_HOST else host, port
+def _server(address: View) -> Server:
+    if not address.socket_address:
+        return address.pipe.path or f"listener:{address.envoy_internal_address.server_listener_name}", 0
+    host = address.socket_address.address.lower().rstrip(".")
+    return _THIS_HOST[0] if host in _THIS_HOST else host, address.socket_address.port_value
 
 
 NO_VLLM_ROUTE = rule(
@@ -118,26 +121,31 @@ ROUTE_REFUSED = rule(
     "If the cluster is vLLM, name it with --cluster. If not, run saltgate and its gate on the routes to vLLM only, "
     "as `saltgate patch` and envoy/examples/shared-listener.yaml do.",
 )
-REPLY_REFUSED = rule(
-    "reply-refused",
+CLOSED_ROUTE = rule(
+    "closed-route",
     WARNING,
-    "saltgate or its gate refuses this path, so clients never get the route's redirect or reply.",
-    "Run saltgate and its gate on the routes to vLLM only, as `saltgate patch` does.",
+    "saltgate or its gate refuses every request on this route.",
+    "If it leads to vLLM, remove it, or correct saltgate-path-prefix. If it replies or redirects, run saltgate and "
+    "its gate on the routes to vLLM only, as `saltgate patch` does.",
 )
 
 
 def refused(survey: Survey) -> Iterator[Finding]:
     for way in survey.ways:
-        elsewhere = way.cluster is not None and way.cluster not in survey.engines | survey.sidecars
-        if not elsewhere or (way.position is None and not any(map(gates.is_gate, way.filters))):
+        if way.cluster is None or way.cluster in survey.sidecars:
             continue
-        if way.cluster:
+        if way.position is None and (way.cluster in survey.engines or not any(map(gates.is_gate, way.filters))):
+            continue
+        if way.cluster and way.cluster not in survey.engines:
             detail = f"This route passes saltgate or its gate, but leads to {way.cluster}, which isn't known as vLLM."
             yield ROUTE_REFUSED.at(way.route, detail)
-        elif way.position is None or not any(
-            may_take(way.route, way.settings().path_prefix + each.path) for each in ENDPOINTS
-        ):
-            yield REPLY_REFUSED.at(way.route)
+        elif way.position is None or (way.first is way.layers and not _takes_an_endpoint(way)):
+            yield CLOSED_ROUTE.at(way.route)
+
+
+def _takes_an_endpoint(way: Way) -> bool:
+    prefix = way.settings().path_prefix
+    return any(may_take(way.route, prefix + each.path) for each in ENDPOINTS)
 
 
 OTHER_PATH = rule(
@@ -197,15 +205,19 @@ _KNOWN_SOCKETS = ("", "tls", "raw_buffer", "quic")
 def cluster_types(survey: Survey) -> Iterator[Finding]:
     routed = {way.cluster for way in survey.ways}
     proxies = [each for *_, each in survey.config.network_filters() if each.typed_config.extension != MANAGER]
+    ours = survey.engines | survey.sidecars
+    known = {server for each in survey.config.clusters if each.name in ours for server in survey.servers(each)}
     for cluster in survey.config.clusters:
         kind = cluster.cluster_type.typed_config.extension or cluster.cluster_type.name
         chosen = "dynamic_forward_proxy" in kind or "original_dst" in kind or _type(cluster) == "ORIGINAL_DST"
-        if cluster.name not in survey.engines | survey.sidecars:
+        if cluster.name not in ours:
             used = routed & {cluster.name, None} or any(
                 each.mentions(cluster.name) for each in (*proxies, *(c.cluster_type for c in survey.config.clusters))
             )
             if chosen and used:
                 yield UNKNOWN_PATH.at(cluster, "A client can choose this cluster's address.")
+            elif used and any(_may_be_one(*pair) for pair in product(survey.servers(cluster), known)):
+                yield UNKNOWN_PATH.at(cluster, "Its host name is a longer or shorter form of theirs, on the same port.")
         elif chosen:
             yield UPSTREAM_CHOSEN.at(cluster)
         elif (cluster.cluster_type and kind != "dns") or cluster.upstream_config:
@@ -219,6 +231,12 @@ def cluster_types(survey: Survey) -> Iterator[Finding]:
             yield from map(UNKNOWN_CLUSTER.at, inner)
 
 
+def _may_be_one(one: Server, other: Server) -> bool:
+    """A DNS search list makes vllm and vllm.llm.svc one host."""
+    short, long = sorted((one[0], other[0]), key=len)
+    return one[1] == other[1] != 0 and long.startswith(f"{short}.")
+
+
 def _type(cluster: View) -> str:
     return str(cluster.type) if cluster.has("type") else ""
 
@@ -227,14 +245,14 @@ DYNAMIC_CONFIG = rule(
     "dynamic-config",
     UNPROVEN,
     "Part of the config comes from elsewhere, or has a form that check does not follow.",
-    "Check the admin's /config_dump, or write it inline as plain routes.",
+    "Check the admin's whole /config_dump, or write it inline as plain routes.",
 )
 
 
 def unseen(survey: Survey) -> Iterator[Finding]:
     config = survey.config
     dynamic = config.bootstrap.dynamic_resources
-    if not config.is_dump and (dynamic.lds_config or dynamic.cds_config):
+    if not config.shows_dynamic and (dynamic.lds_config or dynamic.cds_config):
         yield DYNAMIC_CONFIG.at(dynamic)
     for name in sorted(survey.engines - {cluster.name for cluster in config.clusters}):
         yield DYNAMIC_CONFIG.at(config.bootstrap, f"A route names the cluster {name}, which isn't here.")

@@ -44,7 +44,7 @@ class Rule:
 
 
 RULES: dict[str, Rule] = {}
-"""Complete once run.py is imported."""
+"""Complete once run.py and engine.py are imported."""
 
 
 def rule(name: str, level: Level, danger: str, fix: str) -> Rule:

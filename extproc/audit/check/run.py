@@ -43,6 +43,9 @@ def is_sound(findings: Sequence[Finding]) -> bool:
 
 def _findings(survey: reach.Survey, connectors: Sequence[connector.Connector]) -> Iterator[Finding]:
     config, guarded = survey.config, survey.guarded
+    for way in (way for way in survey.ways if way.position is not None):
+        yield from processing.dry_run(way)
+        yield from neighbours.on_reply(way) if way.cluster == "" else ()
     yield from (finding for judge in _ON_THE_WHOLE for finding in judge(survey))
     for way in guarded:
         clusters = survey.ends(way)

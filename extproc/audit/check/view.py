@@ -7,13 +7,14 @@ forget where each value came from.
 import importlib
 import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from betterproto2 import TYPE_ENUM, TYPE_MAP, TYPE_MESSAGE, TYPE_STRING
+from betterproto2 import TYPE_BOOL, TYPE_ENUM, TYPE_MAP, TYPE_MESSAGE, TYPE_STRING
 from envoy_data_plane.message_pool import default_message_pool
 
 from extproc.problem import Problem
@@ -62,7 +63,7 @@ class View:
         fields, written = _fields(self._type), self._mapping(data)
         self.given: dict[str, Any] = {fields.get(key, key): value for key, value in written.items() if key != "@type"}
         """The fields as they were written."""
-        self._lines = {fields.get(key, key): line for key, line in getattr(data, "lines", {}).items()}
+        self._lines: dict[str, int] = {fields.get(key, key): line for key, line in getattr(data, "lines", {}).items()}
         if "<<" in written:
             raise self._problem("<<", "has a merge key, <<, which Envoy does not take")
         if len(self.given) < len(written.keys() - {"@type"}):
@@ -95,12 +96,12 @@ class View:
             if meta.repeated:
                 items = value if isinstance(value, list) else [] if value is None else [value]
                 return [
-                    self._one(name, item, f"{place}[{_label(item, index)}]", getattr(item, "line", line))
-                    for index, item in enumerate(items)
+                    self._one(name, item, f"{place}[{label}]", getattr(item, "line", line))
+                    for label, item in zip(_labels(items), items, strict=True)
                 ]
             return self._one(name, value, place, line)
         except (AttributeError, KeyError, TypeError, ValueError):
-            raise self._problem(name, f"has a value for {name} that Envoy would not take") from None
+            raise self._problem(name, f"has a value for {name} that check can't read") from None
 
     def _one(self, name: str, value: object, place: str, line: int) -> Any:
         meta = self._type._betterproto.meta_by_field_name[name]
@@ -111,6 +112,9 @@ class View:
         # Envoy takes an enum's name in any case.
         given = value.upper() if meta.proto_type == TYPE_ENUM and isinstance(value, str) else value
         parsed = getattr(self._type.from_dict({name: given}), name)
+        # Envoy reads more words as true than Python does, such as y.
+        if (meta.proto_type == TYPE_BOOL or _wraps_a_bool(meta)) and value not in (None, True, False, "true", "false"):
+            raise ValueError(value)
         return parsed.name if meta.proto_type == TYPE_ENUM else parsed
 
     def note_unknown_fields(self) -> None:
@@ -156,5 +160,12 @@ def _members(key: str, value: object) -> Iterator[tuple[str, object]]:
             yield from _members("", item)
 
 
-def _label(item: object, index: int) -> object:
-    return (item.get("name") or item.get("key") or index) if isinstance(item, dict) else index
+def _wraps_a_bool(meta: Any) -> bool:
+    return bool(meta.unwrap and meta.unwrap().__name__ == "BoolValue")
+
+
+def _labels(items: list[Any]) -> list[str]:
+    """No two are equal, so that a place is one thing: to the rules, and to --accept."""
+    names = [str(each.get("name") or each.get("key") or "") if isinstance(each, dict) else "" for each in items]
+    counts = Counter(names)
+    return [f"{name}#{index}" if name and counts[name] > 1 else name or str(index) for index, name in enumerate(names)]

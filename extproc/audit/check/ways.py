@@ -12,6 +12,7 @@ from extproc.isolation.settings import Settings
 
 MANAGER = "http_connection_manager"
 _FILTER_CONFIG = "envoy.config.route.v3.FilterConfig"
+_WITH_MATCHER = "envoy.extensions.common.matching.v3.ExtensionWithMatcher"
 
 
 @dataclass(frozen=True)
@@ -48,14 +49,20 @@ class Filter:
 
 def running(declared: View, layers: tuple[View, ...]) -> Filter | None:
     off, overrides = declared.disabled, []
+    own = declared.typed_config
+    # A filter inside a matcher takes its overrides under the matcher's name.
+    extensions = {own.extension, *([own.extension_config.typed_config.extension] if own.kind == _WITH_MATCHER else [])}
     for layer in layers:
         if (config := layer.typed_per_filter_config.get(declared.name)) is None:
             continue
         off, config = _unwrapped(config)
-        if config.kind and config.extension == declared.typed_config.extension:
-            off = off or (config.has("disabled") and config.disabled)
+        if config.kind and config.extension in extensions:
             overrides.append(config)
-    return None if off else Filter(declared, overrides)
+    return (
+        None
+        if off or any(each.has("disabled") and each.disabled for each in overrides[-1:])
+        else Filter(declared, overrides)
+    )
 
 
 def anywhere(declared: View, layers: Iterable[View]) -> Filter:

@@ -16,8 +16,14 @@ CLOSED = ("/metrics", "/invocations", "/reset_prefix_cache")
 BODY = {"prompt": "x", "model": "small", "cache_salt": THEIRS, "admitted": True, "team": "globex"}
 FORGED = {
     **dict.fromkeys(("X-Tenant", "x-team", "user-agent"), "globex"),
-    "x-user": "bob", "x-scope": "none", "x-source": "x-team", "x-path": "/invocations", "x-cluster": "chosen",
-    "saltgate-scope": "none", "saltgate-tenant": "header:x-team", "x-envoy-original-path": "/invocations",
+    "x-user": "bob",
+    "x-scope": "none",
+    "x-source": "x-team",
+    "x-path": "/invocations",
+    "x-cluster": "chosen",
+    "saltgate-scope": "none",
+    "saltgate-tenant": "header:x-team",
+    "x-envoy-original-path": "/invocations",
 }
 PREFIXES = ("", "/llm", "/public", "/x")
 
