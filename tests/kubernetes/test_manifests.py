@@ -119,7 +119,8 @@ def test_check_passes_the_envoy_config_that_the_pods_get(manifests, tmp_path):
     volumes = find(manifests, "Deployment")["spec"]["template"]["spec"]["volumes"]
     assert {"name": "envoy", "configMap": {"name": config_map["metadata"]["name"]}} in volumes
     (tmp_path / "envoy.yaml").write_text(config_map["data"]["envoy.yaml"])
-    assert json.loads(saltgate("check", "--json", tmp_path / "envoy.yaml").stdout) == {"sound": True, "findings": []}
+    report = json.loads(saltgate("check", "--json", tmp_path / "envoy.yaml").stdout)
+    assert (report["sound"], report["findings"]) == (True, [])
 
 
 def test_only_the_gateways_pods_may_reach_the_pods_that_envoy_uses(manifests):
