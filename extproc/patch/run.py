@@ -1,9 +1,7 @@
 """Makes the changes in order, and has `check` judge the result."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from extproc.address import Address
 from extproc.audit.check import config
@@ -135,7 +133,4 @@ def _told(finding: Finding) -> str:
 
 
 def _check(content: bytes, wish: Wish) -> list[Finding]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "patched")
-        path.write_bytes(content)
-        return check(config.load(path), wish.clusters)
+    return [finding for each in config.read(content, "The config") for finding in check(each, wish.clusters)]

@@ -3,47 +3,20 @@
 import json
 
 import pytest
-from click.testing import CliRunner
 
 from extproc.address import Address
 from extproc.audit.check import config as configs
 from extproc.audit.check import run
-from extproc.audit.check.rules import RULES
-from extproc.cli import main
 from extproc.local.listener import EnvoyConfig
-from tests.common import ROOT, saltgate
+from tests.check import after, before, both, cluster, config_on, named, rules, start
+from tests.common import ROOT
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
-from tests.unit.test_check_connectors import CONNECTORS
 
-SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").iterdir())]
-# The examples leave these settings to envoy/envoy.yaml.
-NOT_IN_EXAMPLES = {
-    *("no-memory-bound", "no-connection-cap", "silent-connections", "panic-threshold", "no-replica-retry"),
-    *("certificate-read-once", "http1-clients", "no-request-id", "service-time", "no-affinity"),
-}
+SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").glob("*.yaml"))]
+# The warnings that an example gets by design.
+MEANT = {"public-and-private": {"route-wider"}, "shared-listener": {"path-normalization"}}
 JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
-
-
-@pytest.fixture
-def rules(tmp_path):
-    def found(config, clusters=()):
-        (tmp_path / "envoy.yaml").write_bytes(config.dump())
-        return {finding.rule for finding in run.check(configs.load(tmp_path / "envoy.yaml"), clusters)}
-
-    return found
-
-
-def http_filter(extension, message, **fields):
-    return {"name": extension, "typed_config": {"@type": f"{TYPE}filters.http.{extension}.v3.{message}", **fields}}
-
-
-def before(*args, **fields):
-    return lambda c: c.manager["http_filters"].insert(0, http_filter(*args, **fields))
-
-
-def after(*args, **fields):
-    return lambda c: c.manager["http_filters"].insert(-1, http_filter(*args, **fields))
 
 
 def gate_rules(c):
@@ -72,8 +45,8 @@ def tcp_proxy(cluster):
     return lambda c: c.bootstrap["static_resources"]["listeners"].append(listener)
 
 
-def cluster(**fields):
-    return lambda c: c.bootstrap["static_resources"]["clusters"].append(fields)
+def listed_at(name, host, port):
+    return lambda c: (c.cluster(name).update(load_assignment={}), c.point(name, [Address(host, port)]))
 
 
 def alias_of_vllm(c):
@@ -91,7 +64,7 @@ def log_fields(c):
 
 
 def jwt_filter(c):
-    return c.manager["http_filters"][0]["typed_config"]
+    return named(c, "envoy.filters.http.jwt_authn")["typed_config"]
 
 
 def second_issuer(c):
@@ -103,6 +76,7 @@ def off_on_route(name, **config):
 
 
 FILTER_CONFIG = "type.googleapis.com/envoy.config.route.v3.FilterConfig"
+FROM_BODY = {"rules": [{"selectors": [{"key": "model"}], "on_present": {"key": "model"}}]}
 LUA = {"default_source_code": {"inline_string": "function envoy_on_request(handle) end"}}
 OFF = {"@type": FILTER_CONFIG, "disabled": True}
 NO_RULES = {"@type": TYPE + "filters.http.rbac.v3.RBACPerRoute"}
@@ -111,14 +85,6 @@ LIST, LARGE, OTHER = range(3)  # the routes of two-models.yaml
 
 def settings_on(route, key, value):
     return lambda c: per_route(c, route, overrides={"grpc_initial_metadata": [{"key": key, "value": value}]})
-
-
-def config_on(route, name, config):
-    return lambda c: c.routes[route].update(typed_per_filter_config={name: config})
-
-
-def both(*edits):
-    return lambda c: [edit(c) for edit in edits]
 
 
 def public_route(position):
@@ -193,10 +159,10 @@ CONFIGS = [
     ("no-sidecar", m.disabled_on_route),
     ("no-sidecar", m.second_listener(8080)),
     ("no-sidecar", off_on_route(EXT_PROC, **{"@type": FILTER_CONFIG, "disabled": True})),
-    ("no-sidecar", first_route({"cluster": "vllm"}), "shared-listener"),
+    ("no-sidecar path-normalization", first_route({"cluster": "vllm"}), "shared-listener"),
     ("no-sidecar", unguarded({"cluster_header": "x-cluster"})),
-    ("no-sidecar", unguarded({"weighted_clusters": {"clusters": [{"name": "a"}, {"name": "vllm"}]}})),
-    ("no-sidecar", unguarded({"cluster": "a", "request_mirror_policies": [{"cluster": "vllm"}]})),
+    ("no-sidecar route-refused", unguarded({"weighted_clusters": {"clusters": [{"name": "a"}, {"name": "vllm"}]}})),
+    ("no-sidecar route-refused", unguarded({"cluster": "a", "request_mirror_policies": [{"cluster": "vllm"}]})),
     ("no-sidecar no-cluster-gate circuit-breakers", alias_of_vllm),
     ("other-path", tcp_proxy("vllm")),
     ("sidecar-exposed", tcp_proxy("saltgate")),
@@ -221,7 +187,7 @@ CONFIGS = [
     ("no-gate", off_on_route("saltgate.gate", **{"@type": TYPE + "filters.http.rbac.v3.RBACPerRoute"})),
     ("gate-misplaced", lambda c: c.manager["http_filters"].insert(0, c.manager["http_filters"].pop(-2))),
     ("no-cluster-gate", m.no_cluster_gate),
-    ("no-cluster-gate circuit-breakers", lambda c: [c.cluster("vllm-large").popitem() for _ in "12"], "two-models"),
+    ("no-cluster-gate", lambda c: c.cluster("vllm-large").pop("typed_extension_protocol_options"), "two-models"),
     ("bad-setting", setting("saltgate-scope", "users")),
     ("bad-setting", setting("saltgate-scoop", "user")),
     ("bad-setting", setting("saltgate-open", "")),
@@ -233,12 +199,17 @@ CONFIGS = [
     ("source-not-sent", lambda c: c.ext_proc["metadata_options"].pop("forwarding_namespaces"), "jwt"),
     ("source-not-sent", lambda c: c.ext_proc.pop("request_attributes"), "client-certificates"),
     ("source-not-set", lambda c: jwt_filter(c)["providers"]["idp"].pop("payload_in_metadata"), "jwt"),
-    ("source-not-set", lambda c: c.manager["http_filters"].pop(0), "ext-authz"),
+    ("source-not-set", lambda c: named(c, "envoy.filters.http.ext_authz").update(disabled=True), "ext-authz"),
     ("source-not-set source-not-sent", setting("saltgate-tenant", JWT)),
     ("unverified-identity", lambda c: c.tls.pop("validation_context"), "client-certificates"),
     (
         "unverified-identity",
         lambda c: c.tls["validation_context"].update(trust_chain_verification="ACCEPT_UNTRUSTED"),
+        "client-certificates",
+    ),
+    (
+        "unverified-identity",
+        lambda c: c.tls.update(validation_context={"verify_certificate_spki": ["a" * 43 + "="]}),
         "client-certificates",
     ),
     (
@@ -249,8 +220,8 @@ CONFIGS = [
     ("path-rewrite", action(prefix_rewrite="/v2/")),
     ("path-rewrite", action(regex_rewrite={"pattern": {"regex": "^/v1/embeddings"}, "substitution": "/v2/embed"})),
     ("path-rewrite", setting("saltgate-path-prefix", "/llm")),
-    ("path-rewrite", action(prefix_rewrite="/cohere/"), "shared-listener"),
-    ("reroute-after", after("json_to_metadata", "JsonToMetadata")),
+    ("path-rewrite path-normalization", action(prefix_rewrite="/cohere/"), "shared-listener"),
+    ("reroute-after", after("json_to_metadata", "JsonToMetadata", request_rules=FROM_BODY)),
     ("reroute-after", after("ext_authz", "ExtAuthz", clear_route_cache=True)),
     ("body-change-after", after("decompressor", "Decompressor")),
     ("dynamic-config", lambda c: c.bootstrap.update(dynamic_resources={"lds_config": {"ads": {}}})),
@@ -262,9 +233,18 @@ CONFIGS = [
     ("unknown-filter", lambda c: c.routes[0].update(request_headers_to_add=[{"header": {"key": "X-Tenant-Id"}}])),
     ("unknown-gate unknown-filter", lambda c: m.cluster_options(c)["http_filters"][0]["typed_config"].update(LUA)),
     ("unknown-source source-not-sent", setting("saltgate-tenant", "attribute:request.host")),
-    ("unknown-source", before("lua", "Lua", inline_code='headers:add("x-tenant", name)'), "api-key-auth"),
-    ("unknown-path", before("lua", "Lua", inline_code='handle:httpCall("vllm", headers, body, 0)')),
-    ("unknown-path", cluster(name="anywhere", type="ORIGINAL_DST")),
+    ("unknown-filter", before("lua", "Lua", inline_code='headers:add("x-tenant", name)'), "api-key-auth"),
+    ("unknown-path unknown-filter", before("lua", "Lua", inline_code='handle:httpCall("vllm", headers, body, 0)')),
+    ("unknown-path", both(cluster(name="anywhere", type="ORIGINAL_DST"), tcp_proxy("anywhere"))),
+    ("", cluster(name="anywhere", type="ORIGINAL_DST")),  # nothing leads there
+    ("unknown-path", both(cluster(name="long"), listed_at("long", "vllm.llm.svc", 8000), tcp_proxy("long"))),
+    ("", both(cluster(name="long"), listed_at("long", "vllm.llm.svc", 9000), tcp_proxy("long"))),
+    ("route-refused", first_route({"cluster": "website"})),
+    ("route-refused", action(request_mirror_policies=[{"cluster": "recorder"}])),
+    ("closed-route", lambda c: c.routes.insert(0, c.routes[0] | {"match": {"path": "/metrics"}})),
+    ("closed-route", lambda c: c.routes.insert(0, {"match": {"prefix": "/old"}, "redirect": {"path_redirect": "/"}})),
+    ("not-enforced", setting("saltgate-shadow", "true")),
+    ("scope-none", setting("saltgate-scope", "none")),
     ("route-wider", lambda c: None, "public-and-private"),
     ("shared-namespace", second_source, "jwt"),
     ("shared-namespace", second_issuer, "jwt"),
@@ -311,62 +291,29 @@ CONFIGS = [
     ("not-loopback", lambda c: c.bootstrap["admin"]["address"]["socket_address"].update(address="0.0.0.0")),
     # What Envoy reads alike, and what does no harm.
     ("", m.body_mode("buffered")),
-    ("", lambda c: c.ext_proc.update(failureModeAllow=False)),
+    ("", lambda c: c.ext_proc.update(failure_mode_allow="false")),
     ("failure-mode-allow", lambda c: (c.ext_proc.pop("failure_mode_allow"), c.ext_proc.update(failureModeAllow=True))),
-    ("", lambda c: c.set_settings({"path-prefix": "/llm", "user": "header:x-user"}) or c.routes.pop()),
+    ("", lambda c: c.set_settings({"path-prefix": "/llm", "user": "header:x-user"})),  # as `up` writes it
+    ("path-rewrite", both(lambda c: c.set_settings({"path-prefix": "/llm"}), lambda c: c.routes.reverse())),
     ("", after("local_ratelimit", "LocalRateLimit")),
 ]
 
 
-def invoke(*words):
-    return CliRunner().invoke(main, ["check", *map(str, words)], catch_exceptions=False)
-
-
-def start(example=None):
-    return EnvoyConfig(example and (ROOT / f"envoy/examples/{example}.yaml").read_text())
-
-
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_each_file_that_we_ship_is_sound(path):
-    found = [finding.rule for finding in run.check(configs.load(path))]
-    found = [rule for rule in found if path.stem == "envoy" or rule not in NOT_IN_EXAMPLES]
-    assert found == (["route-wider"] if path.stem == "public-and-private" else [])
+    assert {finding.rule for finding in run.check(configs.load(path))} == MEANT.get(path.stem, set())
 
 
 @pytest.mark.parametrize("case", CONFIGS, ids=lambda case: case[0] or "sound")
-def test_a_config_gets_exactly_its_findings(rules, case):
+def test_a_config_gets_exactly_its_findings(case):
     expected, edit, *example = case
     config = start(*example)
     edit(config)
-    assert rules(config) - (NOT_IN_EXAMPLES if example else set()) == set(expected.split())
+    assert rules(config) == set(expected.split())
 
 
-def test_the_example_with_two_models_has_affinity(rules):
-    assert "no-affinity" not in rules(start("two-models"))
-
-
-def test_each_rule_has_a_case():
-    assert {rule for case in CONFIGS + CONNECTORS for rule in case[0].split()} == set(RULES)
-
-
-def test_a_named_cluster_is_held_to_the_rules(rules):
+def test_a_named_cluster_is_held_to_the_rules():
     assert "no-sidecar" in rules(start("shared-listener"), clusters=["website"])
-
-
-def test_the_command_gives_place_danger_and_fix_and_exits_1(tmp_path):
-    path = tmp_path / "envoy.yaml"
-    path.write_bytes(b"\xef\xbb\xbf" + m.edited(m.failure_mode_allow).dump().replace(b"\n", b"\r\n"))
-    result = saltgate("check", path)
-    assert result.returncode == 1
-    for text in (f"http_filters[{EXT_PROC}]", "the original body goes on", "Set failure_mode_allow: false"):
-        assert text in result.stdout
-    assert invoke(path, "--kv-transfer-config", "{").exit_code == 2
-    assert invoke(ROOT / "envoy/envoy.yaml").exit_code == 0
-
-
-def test_a_file_that_is_no_envoy_config_is_not_sound():
-    result = invoke(ROOT / "tests/cases/state-v1/tenants.yaml")
-    assert (result.exit_code, "neither an Envoy bootstrap" in result.stderr) == (2, True)
 
 
 def pinned_retry(c):
@@ -393,7 +340,7 @@ STORING = [
 
 
 @pytest.mark.parametrize(("expected", "edit"), STORING)
-def test_stored_responses_on_a_fleet_must_be_pinned(rules, expected, edit):
+def test_stored_responses_on_a_fleet_must_be_pinned(expected, edit):
     config = start("stored-responses")
     edit(config)
     assert rules(config) == set(expected.split())

@@ -48,14 +48,13 @@ class Command:
         return [value for keys, value in self._uses(flag) if not keys]
 
     def objects(self, flag: str) -> list[dict[str, Any]]:
-        """For a flag that takes a JSON object, whole or as in --flag.key.key VALUE. Those with blanks are left out."""
+        """For a flag that takes a JSON object, whole or as in --flag.key VALUE. A blank in its place is left out."""
         whole: list[Any] = []
         dotted: dict[str, Any] = {}
         for keys, value in self._uses(flag):
-            if _BLANK.search(value):
-                continue
             if not keys:
-                whole.append(_json(value))
+                if isinstance(_json(value), dict) or not _BLANK.search(value):
+                    whole.append(_json(value))
                 continue
             holder = dotted
             for key in keys[:-1]:

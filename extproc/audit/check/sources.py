@@ -115,7 +115,7 @@ def _attribute(way: Way, source: Source) -> Iterator[Finding]:
         yield UNVERIFIED_IDENTITY.at(validation)
     elif from_elsewhere or validation.custom_validator_config:
         yield UNKNOWN_SOURCE.at(tls, "The rules for client certificates come from elsewhere.")
-    elif not (validation.trusted_ca or validation.verify_certificate_hash or validation.verify_certificate_spki):
+    elif not (validation.trusted_ca or validation.verify_certificate_hash):  # a pinned key can sign any name
         yield UNVERIFIED_IDENTITY.at(tls)
 
 

@@ -98,9 +98,9 @@ def override(config, draw, name, settings):
     holder.setdefault("typed_per_filter_config", {})[name] = settings
 
 
-def skippable(entry):
-    """The client's x-skip header then switches the filter off."""
-    value = {"@type": "type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput", "header_name": "x-skip"}
+def skippable(entry, by="x-skip"):
+    """That header then switches the filter off."""
+    value = {"@type": "type.googleapis.com/envoy.type.matcher.v3.HttpRequestHeaderMatchInput", "header_name": by}
     skip = {"name": "skip", "typed_config": {"@type": TYPE + "filters.common.matcher.action.v3.SkipFilter"}}
     tree = {"input": {"name": "h", "typed_config": value}, "exact_match_map": {"map": {"1": {"action": skip}}}}
     entry["typed_config"] = {
@@ -164,6 +164,18 @@ def add_script(config, draw):
 
 
 @change(2)
+def add_filter_to_another_route(config, draw):
+    """A request starts on that route, and the first filter moves it to vLLM's."""
+    added = insert(config, draw, deepcopy(draw(FILTERS)), ["before", "last"])
+    added["disabled"] = True
+    unmoved = {"filter": "notes", "path": [{"key": "model"}], "value": {"present_match": True}, "invert": True}
+    route = {"match": {"prefix": "/", "dynamic_metadata": [unmoved]}, "direct_response": {"status": 404}}
+    route["typed_per_filter_config"] = {added["name"]: {"@type": ROUTE + "FilterConfig", "config": {}}}
+    config.routes.insert(0, route)
+    insert(config, draw, from_body("model", "notes", "model"), ["first"])
+
+
+@change(2)
 def replace_a_shipped_script(config, draw):
     name = draw([CLUSTER_GATE, "saltgate.whole_refusal"])
     override(config, draw, name, typed("lua.LuaPerRoute", source_code=script(draw(SCRIPTS))))
@@ -188,6 +200,8 @@ def tenant_from_a_header(config, draw):
     elif way == "per route":
         added = insert(config, draw, typed("header_mutation.HeaderMutation"), ["before"])
         override(config, draw, added["name"], mutation(name, "%REQ(x-team)%", "HeaderMutationPerRoute"))
+        if draw(["plain", "in a matcher"]) == "in a matcher":
+            skippable(added, "x-never-sent")
     elif way == "route":
         host(config)["request_headers_to_add"] = [header(name, "%REQ(x-team)%")]
 

@@ -1,0 +1,55 @@
+"""Changes a shipped config, and runs `saltgate check` on it in this process."""
+
+from click.testing import CliRunner
+
+from extproc.audit.check import config as configs
+from extproc.audit.check import run
+from extproc.cli import main
+from extproc.local.listener import EnvoyConfig
+from tests.common import ROOT
+from tests.envoy.mistakes import TYPE
+
+
+def start(example=None):
+    return EnvoyConfig(example and (ROOT / f"envoy/examples/{example}.yaml").read_text())
+
+
+def rules(config, clusters=()):
+    (read,) = configs.read(config.dump(), "envoy.yaml")
+    return {finding.rule for finding in run.check(read, clusters)}
+
+
+def invoke(content, *flags):
+    return CliRunner().invoke(main, ["check", "-", *flags], input=content, catch_exceptions=False)
+
+
+def typed(extension, message, **fields):
+    return {"@type": f"{TYPE}filters.http.{extension}.v3.{message}", **fields}
+
+
+def named(config, name):
+    return next(each for each in config.manager["http_filters"] if each["name"] == name)
+
+
+def put(position, name, **fields):
+    return lambda c: c.manager["http_filters"].insert(position, {"name": name, **fields})
+
+
+def before(extension, message, **fields):
+    return put(0, extension, typed_config=typed(extension, message, **fields))
+
+
+def after(extension, message, **fields):
+    return put(-1, extension, typed_config=typed(extension, message, **fields))
+
+
+def cluster(**fields):
+    return lambda c: c.bootstrap["static_resources"]["clusters"].append(fields)
+
+
+def config_on(route, name, config):
+    return lambda c: c.routes[route].setdefault("typed_per_filter_config", {}).update({name: config})
+
+
+def both(*edits):
+    return lambda c: [edit(c) for edit in edits]
