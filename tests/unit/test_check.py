@@ -8,6 +8,8 @@ from extproc.address import Address
 from extproc.audit.check import config as configs
 from extproc.audit.check import run
 from extproc.local.listener import EnvoyConfig
+from extproc.local.pinning import pin_responses
+from extproc.local.usage import count_usage
 from tests.check import after, before, both, cluster, config_on, named, rules, start
 from tests.common import ROOT
 from tests.envoy import mistakes as m
@@ -310,6 +312,17 @@ def test_a_config_gets_exactly_its_findings(case):
     config = start(*example)
     edit(config)
     assert rules(config) == set(expected.split())
+
+
+@pytest.mark.parametrize("prefix", ["none", "/llm"])
+def test_what_up_renders_with_all_its_options_is_sound(prefix):
+    config = start()
+    config.shrink_buffers()
+    config.point("vllm", [Address("127.0.0.1", port) for port in (8000, 8001)])
+    config.set_settings({"path-prefix": prefix, "open": "models,stored_responses"})
+    pin_responses(config)
+    count_usage(config, Address("127.0.0.1", 9902), Address("127.0.0.1", 9901))
+    assert rules(config) == set()
 
 
 def test_a_named_cluster_is_held_to_the_rules():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from extproc.audit.check import scripts
+from extproc.audit.check import cel, scripts
 from extproc.audit.check.view import View
 
 
@@ -120,7 +120,7 @@ def _credential_injector(config: View) -> Effects:
 def _with_matcher(config: View) -> Effects:
     """A matcher that can only skip its filter adds nothing to what that filter does."""
     actions = [each for each in config.anywhere("action") if isinstance(each, dict)]
-    types = [(each.get("typed_config") or each.get("typedConfig") or {}).get("@type", "") for each in actions]
+    types = [str(cel.get(each, "typed_config", "@type")) for each in actions]
     if not all(each.endswith("/envoy.extensions.filters.common.matcher.action.v3.SkipFilter") for each in types):
         return ANYTHING
     return NOTHING if _per_route(config) else of(config.extension_config.typed_config, HTTP)
