@@ -37,6 +37,11 @@ def unguarded(route):
     return lambda c: (first_route(route)(c), m.disabled_on_route(c))
 
 
+def by_google_grpc(c):
+    del c.ext_proc["grpc_service"]["envoy_grpc"]
+    c.ext_proc["grpc_service"]["google_grpc"] = {"target_uri": "unix:/run/saltgate/sidecar.sock", "stat_prefix": "s"}
+
+
 def action(**fields):
     return lambda c: c.routes[0]["route"].update(fields)
 
@@ -169,6 +174,7 @@ CONFIGS = [
     ("other-path", tcp_proxy("vllm")),
     ("sidecar-exposed", tcp_proxy("saltgate")),
     ("sidecar-exposed", unguarded({"cluster": "saltgate"})),
+    ("unknown-cluster", by_google_grpc),
     ("upgrade-bypass", m.upgrade_with_own_filters),
     ("failure-mode-allow", m.failure_mode_allow),
     ("failure-mode-allow", lambda c: per_route(c, overrides={"failure_mode_allow": True})),

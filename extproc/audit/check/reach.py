@@ -203,6 +203,10 @@ _KNOWN_SOCKETS = ("", "tls", "raw_buffer", "quic")
 
 
 def cluster_types(survey: Survey) -> Iterator[Finding]:
+    for way in (way for way in survey.guarded if way.service.google_grpc):
+        yield UNKNOWN_CLUSTER.at(
+            way.service, "With google_grpc, check can't tell whether a route leads to the sidecar."
+        )
     routed = {way.cluster for way in survey.ways}
     proxies = [each for *_, each in survey.config.network_filters() if each.typed_config.extension != MANAGER]
     ours = survey.engines | survey.sidecars
