@@ -1,8 +1,10 @@
 """Where a server listens."""
 
 import errno
+import ipaddress
 import socket
 from dataclasses import dataclass
+from typing import Any
 
 from extproc.problem import Problem
 
@@ -35,6 +37,19 @@ class Address:
     @property
     def family(self) -> socket.AddressFamily:
         return socket.AF_UNIX if self.port is None else socket.AF_INET6 if ":" in self.host else socket.AF_INET
+
+    @property
+    def is_named(self) -> bool:
+        """Whether its host must be looked up."""
+        try:
+            return self.port is not None and not ipaddress.ip_address(self.host)
+        except ValueError:
+            return True
+
+    def for_envoy(self) -> dict[str, Any]:
+        if self.port is None:
+            return {"pipe": {"path": self.host}}
+        return {"socket_address": {"address": self.host, "port_value": self.port}}
 
     def accepts(self) -> bool:
         with socket.socket(self.family) as probe:

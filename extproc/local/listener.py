@@ -1,6 +1,5 @@
 """Fits envoy/envoy.yaml, or one of the examples, to this host."""
 
-import ipaddress
 import json
 from collections.abc import Iterable, Mapping
 from importlib import resources
@@ -55,9 +54,9 @@ class EnvoyConfig:
 
     def listen(self, address: Address, certificate: Path, admin: Address) -> None:
         """`certificate` is a file in the form of envoy/certificate.yaml."""
-        self.bootstrap["admin"] = {"address": _address(admin), "ignore_global_conn_limit": True}
+        self.bootstrap["admin"] = {"address": admin.for_envoy(), "ignore_global_conn_limit": True}
         self.bootstrap.setdefault("node", {"id": "saltgate", "cluster": "saltgate"})
-        self.listener["address"] = _address(address)
+        self.listener["address"] = address.for_envoy()
         self.listener["enable_reuse_port"] = False  # or a second gateway would share the port in silence
         self.tls.pop("tls_certificates", None)
         self.tls["tls_certificate_sds_secret_configs"] = [
@@ -74,7 +73,7 @@ class EnvoyConfig:
             holder["per_connection_buffer_limit_bytes"] = _SMALL_BUFFER
 
     def point(self, cluster: str, addresses: Iterable[Address]) -> None:
-        endpoints = [{"endpoint": {"address": _address(address)}} for address in addresses]
+        endpoints = [{"endpoint": {"address": address.for_envoy()}} for address in addresses]
         self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
 
     def set_upstream(self, *upstreams: Upstream) -> None:
@@ -112,7 +111,7 @@ class EnvoyConfig:
 
 def _replica(upstream: Upstream) -> Json:
     endpoint = {
-        "address": _address(upstream.address),
+        "address": upstream.address.for_envoy(),
         "hostname": upstream.authority,
         "health_check_config": {"hostname": upstream.authority},
     }
@@ -122,11 +121,11 @@ def _replica(upstream: Upstream) -> Json:
 
 def _tls_to(upstream: Upstream) -> Json:
     host = upstream.address.host
-    name = {"san_type": "IP_ADDRESS" if _is_ip(host) else "DNS", "matcher": {"exact": host}}
+    name = {"san_type": "DNS" if upstream.address.is_named else "IP_ADDRESS", "matcher": {"exact": host}}
     validation = {"trusted_ca": {"filename": str(upstream.ca)}, "match_typed_subject_alt_names": [name]}
     context = {
         "@type": _TYPE + "transport_sockets.tls.v3.UpstreamTlsContext",
-        "sni": "" if _is_ip(host) else host,
+        "sni": host if upstream.address.is_named else "",
         "common_tls_context": {"validation_context": validation},
     }
     return {
@@ -146,16 +145,3 @@ def _stripping(header: str) -> Json:
 
 def _named(items: list[Json], name: str) -> Json:
     return next(item for item in items if item["name"] == name)
-
-
-def _address(address: Address) -> Json:
-    if address.port is None:
-        return {"pipe": {"path": address.host}}
-    return {"socket_address": {"address": address.host, "port_value": address.port}}
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False

@@ -8,7 +8,7 @@ import yaml
 
 from extproc.address import Address
 from extproc.local.gateway import find_envoy
-from extproc.local.listener import EnvoyConfig, _address
+from extproc.local.listener import EnvoyConfig
 from extproc.problem import Problem
 
 
@@ -27,7 +27,7 @@ def count_usage(config: EnvoyConfig, address: Address, admin: Address | None = N
     filters.insert([each["name"] for each in filters].index("envoy.filters.http.ext_proc"), blocks["filter"])
     config.manager.setdefault("access_log", []).append(blocks["logger"])
     static = config.bootstrap["static_resources"]
-    static["listeners"].append(blocks["listener"] | {"address": _address(address)})
-    endpoint = {"address": _address(admin) if admin else config.bootstrap["admin"]["address"]}
+    static["listeners"].append(blocks["listener"] | {"address": address.for_envoy()})
+    endpoint = {"address": admin.for_envoy() if admin else config.bootstrap["admin"]["address"]}
     blocks["cluster"]["load_assignment"]["endpoints"] = [{"lb_endpoints": [{"endpoint": endpoint}]}]
     static["clusters"].append(blocks["cluster"])

@@ -1,6 +1,5 @@
 """The sidecar's cluster, and what vLLM's gets: the second gate, the limits and a balancer that hashes."""
 
-import ipaddress
 from collections.abc import Sequence
 
 from extproc.address import Address
@@ -21,13 +20,13 @@ def add_sidecar(bootstrap: Json, name: str, addresses: Sequence[Address]) -> Non
     fill(made(cluster, "common_lb_config"), blocks.SIDECAR["common_lb_config"])
     if not addresses:
         return
-    by_name = any(each.port is not None and not _is_ip(each.host) for each in addresses)
+    by_name = any(each.is_named for each in addresses)
     if by_name and any(each.port is None for each in addresses):
         raise Problem("One cluster can't have both a unix socket and a host name. Give --sidecar one kind.")
     cluster["type"] = blocks.ENGINE["type"] if by_name else blocks.SIDECAR["type"]
     if by_name:
         fill(cluster, blocks.ENGINE, "dns_lookup_family")
-    endpoints = [{"endpoint": {"address": _address(each)}} for each in addresses]
+    endpoints = [{"endpoint": {"address": each.for_envoy()}} for each in addresses]
     made(cluster, "load_assignment").update(cluster_name=name, endpoints=[{"lb_endpoints": endpoints}])
 
 
@@ -66,16 +65,3 @@ def add_limits_and_affinity(cluster: Json, pinned: bool) -> None:
         cluster["lb_policy"] = blocks.ENGINE["lb_policy"]
     if not pinned and "consistent_hashing_lb_config" not in inside(cluster, "common_lb_config"):
         fill(made(cluster, "common_lb_config"), shipped, "consistent_hashing_lb_config")
-
-
-def _address(address: Address) -> Json:
-    if address.port is None:
-        return {"pipe": {"path": address.host}}
-    return {"socket_address": {"address": address.host, "port_value": address.port}}
-
-
-def _is_ip(host: str) -> bool:
-    try:
-        return bool(ipaddress.ip_address(host))
-    except ValueError:
-        return False
