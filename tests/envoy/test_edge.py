@@ -182,11 +182,15 @@ def test_a_request_that_reached_no_replica_goes_to_another(own_envoy, fit):
     del config.cluster("vllm")["health_checks"]
     site = replicas(own_envoy, *(Address("127.0.0.1", free_port()) for _ in "ab"), engine.address, config=config)
     large = {"prompt": "x" * (16 * MIB - 200)} if is_oldest(site) else LARGEST  # 1.36 can retry no more than that
-    for body in ({}, {}, {}, large):
+
+    def is_retried(body):
         retries = stat(site, "cluster.vllm.upstream_rq_retry")
         assert site.post(body=body).status_code == 200
         assert engine.one().json == body | {"cache_salt": salt_of("v1|prod|tenant|acme")}
-    assert stat(site, "cluster.vllm.upstream_rq_retry") > retries
+        return stat(site, "cluster.vllm.upstream_rq_retry") > retries
+
+    to_a_dead_one = next(filter(is_retried, ({"prompt_cache_key": str(number)} for number in range(50))))
+    assert is_retried(large | to_a_dead_one)
 
 
 def test_a_request_that_may_have_reached_a_replica_is_never_sent_again(own_envoy):

@@ -7,6 +7,7 @@ import subprocess
 import threading
 import time
 from collections import Counter
+from datetime import date
 from functools import wraps
 
 import httpx
@@ -15,8 +16,10 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
+from extproc import keys
 from extproc.address import Address
 from extproc.isolation.endpoints import ENDPOINTS
+from extproc.isolation.identity import Key
 from extproc.local import usage
 from extproc.local.child import free_port
 from extproc.local.gateway import find_envoy, fit_to_envoy
@@ -77,6 +80,7 @@ class Counting(Site):
         app.middlewares.append(scripted)
         self.sidecar_metrics, self.metrics = (Address("127.0.0.1", free_port()) for _ in range(2))
         self.state.tenants.write_text(TENANTS.replace("globex:", json.dumps(ODD) + ":"))
+        keys.add(self.state.tenants, "a-key-that-expires", Key("acme", expires=date.max))
         self.start_sidecar("--admin", self.sidecar_metrics)
         config = EnvoyConfig()
         fit_to_envoy(config)
@@ -263,5 +267,5 @@ def test_every_metric_in_the_rules_is_exported(counting):
     groups = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())["groups"]
     expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
     named = set(re.findall(r"(?<![\w:])\w*saltgate_\w+", expressions))
-    assert len(named) == 10
+    assert len(named) == 11
     assert named - set(re.findall(r"(?m)^\w+", text)) == set()
