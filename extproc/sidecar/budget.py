@@ -7,8 +7,10 @@ a stalled upload from a slow one, so others' reservations may delay a tenant's f
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from msgspec import Struct
 
 from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
@@ -26,14 +28,15 @@ class Budget:
         self._large_share, self._small_share = max(large_bytes * 3 // 8, MAX_BODY_BYTES), large_bytes // 8
         self._small, self._large, self._pool = Counter[str](), Counter[str](), Counter[str]()
 
+    def reserved(self, tenant: str, declared: int | None) -> AbstractAsyncContextManager[None]:
+        if not declared or declared > MIB:
+            return self._in_the_pool(tenant, declared)
+        _require_share(self._small.get(tenant, 0) + declared <= self._small_share)
+        return _Counted(self._small, tenant, declared)
+
     @asynccontextmanager
-    async def reserved(self, tenant: str, declared: int | None) -> AsyncIterator[None]:
+    async def _in_the_pool(self, tenant: str, declared: int | None) -> AsyncIterator[None]:
         size = declared or MAX_BODY_BYTES
-        if size <= MIB:
-            _require_share(self._small[tenant] + size <= self._small_share)
-            with _counted(self._small, tenant, size):
-                yield
-            return
 
         def fits() -> bool:
             return self._pool.total() + size <= self._total
@@ -46,9 +49,9 @@ class Budget:
         _require_share(within_share())
         if tenant in self._large and not fits():
             raise Refusal(429, "all_uploads", "The service has too many bytes of uploads in flight. Retry shortly.")
-        with _counted(self._large, tenant, size):
+        async with _Counted(self._large, tenant, size):
             await _until(fits, (declared or 0) * _SECONDS_A_BYTE)
-            with _counted(self._pool, tenant, size):
+            async with _Counted(self._pool, tenant, size):
                 yield
 
 
@@ -58,15 +61,17 @@ def _require_share(within: bool) -> None:
         raise Refusal(429, "tenant_uploads", f"Your tenant has too many bytes of uploads in flight. {advice}")
 
 
-@contextmanager
-def _counted(counter: Counter[str], tenant: str, size: int) -> Iterator[None]:
-    counter[tenant] += size
-    try:
-        yield
-    finally:
-        counter[tenant] -= size
-        if not counter[tenant]:
-            del counter[tenant]
+class _Counted(Struct):
+    counter: dict[str, int]
+    tenant: str
+    size: int
+
+    async def __aenter__(self) -> None:
+        self.counter[self.tenant] = self.counter.get(self.tenant, 0) + self.size
+
+    async def __aexit__(self, *_: object) -> None:
+        if rest := self.counter.pop(self.tenant) - self.size:
+            self.counter[self.tenant] = rest
 
 
 async def _until(condition: Callable[[], bool], seconds: float) -> None:

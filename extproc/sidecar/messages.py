@@ -10,6 +10,7 @@ from extproc.isolation.request import Request
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 
 NAMESPACE = "saltgate"
+_OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 SEND_THE_BODY = wire.ProcessingResponse(request_headers={}).SerializeToString()
 """The reply to the headers of a request with a body. It changes nothing, and has no marker."""
 
@@ -55,9 +56,9 @@ def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
 def _body_frame(size: int) -> bytes:
     """What precedes a body on the wire. protobuf merges joined messages, which spares three copies of the body."""
     frame = b""
-    for number in (1, 3, 1, 3):  # body, body_mutation, response, request_body
+    for tag in b"\x0a\x1a\x0a\x1a":  # of the fields body, body_mutation, response and request_body
         rest = size + len(frame)  # as a varint of four bytes, which holds up to 256 MiB
-        frame = bytes((number << 3 | 2, *(rest >> shift & 127 | 128 for shift in (0, 7, 14)), rest >> 21)) + frame
+        frame = bytes((tag, rest & 127 | 128, rest >> 7 & 127 | 128, rest >> 14 & 127 | 128, rest >> 21)) + frame
     return frame
 
 
@@ -86,11 +87,13 @@ def _own_reply(status: int, body: bytes, reason: str, identity: Identity | None)
 def _mark(reply: wire.ProcessingResponse, values: Mapping[str, str | bool]) -> None:
     fields = reply.dynamic_metadata.fields[NAMESPACE].struct_value.fields
     for name, value in values.items():
-        setattr(fields[name], "string_value" if isinstance(value, str) else "bool_value", value)
+        if isinstance(value, str):
+            fields[name].string_value = value
+        else:
+            fields[name].bool_value = value
 
 
 def _set(mutation: wire.HeaderMutation, headers: Mapping[str, str]) -> None:
     for name, value in headers.items():
-        option = mutation.set_headers.add(append_action=wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD)
-        option.header.key = name
-        option.header.raw_value = value.encode()
+        header = mutation.set_headers.add(append_action=_OVERWRITE).header
+        header.key, header.raw_value = name, value.encode()
