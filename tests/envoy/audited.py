@@ -2,11 +2,13 @@
 
 import itertools
 import json
+import random
 from dataclasses import replace
 
 import pytest
 from aiohttp import web
 
+from extproc.audit.verify.prompts import shuffler
 from extproc.local.standin.cache import tokenize
 from extproc.local.standin.engine import Engine, Job
 from extproc.local.standin.server import make_app
@@ -25,7 +27,11 @@ class Clock:
 
 
 @pytest.fixture(autouse=True)
-def modelled_time(monkeypatch):
+def modelled_time(monkeypatch, request):
+    """The prompts are seeded too: by chance, two short ones share a block, and that changes the number of trials."""
+    seeded = random.Random(request.node.nodeid)
+    for name in ("random", "getrandbits", "randbytes"):
+        monkeypatch.setattr(shuffler, name, getattr(seeded, name))
     monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
     monkeypatch.setattr("extproc.audit.verify.target.sleep", lambda _: None)
     monkeypatch.setattr("extproc.audit.verify.audit._LONG_WORDS", 270)

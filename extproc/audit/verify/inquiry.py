@@ -65,7 +65,9 @@ class Inquiry:
                 self.clean[probe] = done
                 return counted
             if may_lack_cache:
-                return replace(timed, verdict=Verdict.NOT_TESTED, detail="no cache showed, even to the owner")
+                return replace(
+                    timed, name=name, verdict=Verdict.NOT_TESTED, detail="no cache showed, even to the owner"
+                )
         if timed.verdict is Verdict.ISOLATED:
             self.clean[probe] = done
         else:
