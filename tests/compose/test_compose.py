@@ -12,7 +12,7 @@ import pytest
 
 from extproc.local.child import free_port
 from tests.common import ROOT, eventually
-from tests.verify import named, verify
+from tests.verify import verify
 from tests.vllm.engine import recommended
 
 PROJECT = f"saltgate-test-{os.getpid()}"
@@ -87,8 +87,8 @@ def test_verify_says_isolated_before_and_after_a_restart_of_the_engine(deploymen
 
     result = verify(URL, *flags, "--resume", tmp_path / "saved", **deployment.keys)
     assert result["verdict"] == "isolated"
-    assert sum("after the restart" in name for name in named(result, "isolated")) == 4
-    assert all(check["counts"]["own"] > 380 for check in result["cache"][:4])
+    resumed = [check for check in result["cache"] if "after the restart" in check["name"]]
+    assert [(check["verdict"], check["counts"]["own"] > 380) for check in resumed] == [("isolated", True)] * 4
 
 
 PROBE = """
