@@ -147,6 +147,8 @@ def test_a_tenants_own_hit_on_a_long_chat_template_is_no_leak(own, monkeypatch):
         async def prefill(self, job):
             return await super().prefill(replace(job, tokens=["template"] * 64 + job.tokens))
 
+    assert plain(own, Templated())(*MESSAGES)["verdict"] == "isolated"
+
     monkeypatch.setattr("extproc.audit.verify.trials.shuffler.shuffle", list.reverse)  # the probe comes last
     # Only the counts are judged here. The timing of all cases together relies on the shuffle.
     rows = [each for each in plain(own, Templated())(*MESSAGES)["cache"] if each["name"].startswith("messages")]
