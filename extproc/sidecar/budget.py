@@ -62,6 +62,8 @@ def _require_share(within: bool) -> None:
 
 
 class _Counted(Struct):
+    """Counts bytes for the length of a block. Every request passes here, and a class costs less than a generator."""
+
     counter: dict[str, int]
     tenant: str
     size: int
