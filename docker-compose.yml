@@ -45,8 +45,9 @@ services:
       SALTGATE_TENANTS: /var/lib/saltgate/tenants.yaml
       SALTGATE_SECRET_FILE: /var/lib/saltgate/secret
       SALTGATE_NAME: ${TLS_NAMES:-envoy}  # the certificate's names besides localhost, with spaces between
+      SALTGATE_UPSTREAM: http://vllm:8000
       VLLM_API_KEY: ${VLLM_API_KEY:-}
-    networks: [metrics]
+    networks: [metrics, engine]
     tmpfs: [/tmp]
     volumes:
       - state:/var/lib/saltgate

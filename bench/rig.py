@@ -23,7 +23,7 @@ from extproc.local.child import Child, free_port
 from extproc.local.gateway import PYTHON, Gateway, find_envoy
 from extproc.local.listener import EnvoyConfig
 from extproc.local.state import State
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 
 HERE = Path(__file__).parent
 KEY, OTHER_KEY = "sk-bench-acme", "sk-bench-globex"

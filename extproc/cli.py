@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from extproc.commands import check, keys, patch, run, tenants, verify
+from extproc import __version__
+from extproc.commands import check, keys, patch, run, secret, tenants, verify
 from extproc.problem import Problem
 
 
@@ -29,11 +30,12 @@ class Saltgate(click.Group):
         run.stand_in,
         keys.keys_group,
         tenants.tenants_group,
+        secret.secret_group,
         verify.verify,
         check.check,
         patch.patch,
     ],
 )
-@click.version_option(package_name="saltgate")
+@click.version_option(__version__)
 def main() -> None:
     """Keeps tenants apart in vLLM's prefix cache, as a sidecar of Envoy."""

@@ -1,5 +1,6 @@
 """Changes the tenants file. An edit is written only if the result says exactly what was meant."""
 
+import dataclasses
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,13 @@ from yaml import Node
 
 from extproc import splice, tenants
 from extproc.files import locked, write_atomically
-from extproc.isolation.identity import GENERATED_KEY, Policy, Tenants
+from extproc.isolation.identity import GENERATED_KEY, Defaults, Policy, Tenants
 from extproc.isolation.scope import Scope
 from extproc.problem import Problem
 
 Edit = Callable[[str, Tenants, Node], tuple[str, Tenants]]
 """From the text, what it says and its node tree, to the new text and what that should say."""
+Value = Scope | tuple[str, ...] | int | str | None
 
 
 @tenants.collector_paused()
@@ -52,10 +54,32 @@ def refuse_a_key(*names: str | None) -> None:
         raise Problem("That name is an API key. Give a key that exists already with `keys add TENANT --stdin`.")
 
 
-def set_policy(path: Path, tenant: str, **fields: Any) -> Tenants | None:
-    """`fields` are those of Policy. It adds the tenant, and makes the file, if need be."""
+def set_policy(path: Path, tenant: str, may_add: bool = True, **fields: Any) -> Tenants | None:
+    """`fields` are those of Policy. With `may_add` it adds the tenant, and makes the file, if need be."""
+
+    def add(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
+        if tenant in before.policies:
+            return text, before
+        if not may_add:
+            raise unknown(path, tenant)
+        return splice.put(text, root, ["tenants", tenant], "{}"), _with_policy(before, tenant, Policy())
+
     refuse_a_key(tenant, *(fields.get("models") or ()))
-    return change(path, _adding(tenant), *(_setting(tenant, *field) for field in fields.items()), create=True)
+    return change(path, add, *(_setting(tenant, *field) for field in fields.items()), create=may_add)
+
+
+def set_defaults(path: Path, **fields: Any) -> Tenants | None:
+    """`fields` are those of Defaults."""
+
+    def setting(name: str, value: Value) -> Edit:
+        def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
+            defaults: Defaults = replace(before.defaults, **{name: value})
+            return _put(text, root, ["defaults", name], value), dataclasses.replace(before, defaults=defaults)
+
+        return edit
+
+    refuse_a_key(*(fields.get("models") or ()))
+    return change(path, *(setting(*field) for field in fields.items()), create=True)
 
 
 def add_audit_tenant(path: Path, tenant: str) -> None:
@@ -79,30 +103,25 @@ def rotate(path: Path, tenant: str) -> int:
 
 
 def unknown(path: Path, tenant: str) -> Problem:
-    remedy = "`saltgate tenants list` shows the names, and `saltgate tenants set` adds one."
+    remedy = "`saltgate tenants list` shows the names, and `saltgate tenants set --add` adds one."
     return Problem(f"{path} has no tenant {tenants.shown(tenant)}. {remedy}")
 
 
-def _adding(tenant: str) -> Edit:
+def _setting(tenant: str, name: str, value: Value) -> Edit:
     def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
-        if tenant in before.policies:
-            return text, before
-        after = Tenants({**before.policies, tenant: Policy()}, before.keys)
-        return splice.put(text, root, ["tenants", tenant], "{}"), after
+        policy = replace(before.policies.get(tenant, Policy()), **{name: value})
+        return _put(text, root, ["tenants", tenant, name], value), _with_policy(before, tenant, policy)
 
     return edit
 
 
-def _setting(tenant: str, name: str, value: Scope | tuple[str, ...] | int | None) -> Edit:
-    def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
-        policy, place = replace(before.policies.get(tenant, Policy()), **{name: value}), ["tenants", tenant, name]
-        text = splice.drop(text, root, place) if value is None else splice.put(text, root, place, _written(value))
-        return text, Tenants({**before.policies, tenant: policy}, before.keys)
-
-    return edit
+def _with_policy(file: Tenants, tenant: str, policy: Policy) -> Tenants:
+    return dataclasses.replace(file, policies={**file.policies, tenant: policy})
 
 
-def _written(value: Scope | tuple[str, ...] | int) -> str:
+def _put(text: str, root: Node, place: list[str], value: Value) -> str:
+    if value is None:
+        return splice.drop(text, root, place)
     if isinstance(value, tuple):
-        return f"[{', '.join(map(splice.quoted, value))}]"
-    return value.name if isinstance(value, Scope) else str(value).lower()
+        return splice.put(text, root, place, f"[{', '.join(map(splice.quoted, value))}]")
+    return splice.put(text, root, place, value.name if isinstance(value, Scope) else str(value).lower())

@@ -34,7 +34,7 @@ def add(path: Path, secret_key: str, key: Key, hand_over: Callable[[], None] | N
     def edit(text: str, before: Tenants, root: Node) -> tuple[str, Tenants]:
         if digest in before.keys:
             raise Problem(f"{path}: tenant {tenants.shown(before.keys[digest].tenant)} has this key already.")
-        after = Tenants({key.tenant: Policy(), **before.policies}, {**before.keys, digest: key})
+        after = Tenants({key.tenant: Policy(), **before.policies}, {**before.keys, digest: key}, before.defaults)
         return splice.append(text, root, ["tenants", key.tenant, "keys"], entry), after
 
     return edits.change(path, edit, create=True, before_writing=hand_over)
@@ -48,7 +48,7 @@ def revoke(path: Path, key_id: str) -> None:
         keys = dict(before.keys)
         node = splice.find(root, ["tenants", keys.pop(found[0]).tenant, "keys"]) or root
         item = next(item for item in node.value if tenants.members(item, "")["sha256"].value.lower() == found[0])
-        return splice.remove_item(text, node, item), Tenants(before.policies, keys)
+        return splice.remove_item(text, node, item), Tenants(before.policies, keys, before.defaults)
 
     if not re.fullmatch(r"[0-9a-fA-F]{6,64}", key_id):
         raise Problem("A key's id is at least the first 6 hex digits of its hash. `saltgate keys list` shows the ids.")

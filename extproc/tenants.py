@@ -11,16 +11,17 @@ from contextlib import contextmanager
 from datetime import date
 from functools import lru_cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from extproc.isolation import models
-from extproc.isolation.identity import Key, Policy, Tenants, header_name
+from extproc.isolation.catalog import MAX_NAME_BYTES, is_model_name
+from extproc.isolation.identity import ALL_MODELS, Defaults, Key, Policy, Tenants, header_name
 from extproc.isolation.scope import Scope
 from extproc.problem import Problem
 
+DEFAULT_PATH = Path(".saltgate/tenants.yaml")
 EMPTY = "# Who may call, by the SHA-256 of their keys. `saltgate keys` edits this file.\nversion: 1\ntenants:\n"
 
 _NULL, _TEXT = "tag:yaml.org,2002:null", "tag:yaml.org,2002:str"
@@ -114,7 +115,7 @@ def _bad_syntax(text: str, error: yaml.MarkedYAMLError) -> str:
 
 
 def _tenants(root: Node) -> Tenants:
-    top = members(root, "the file", ("version", "tenants"))
+    top = members(root, "the file", ("version", "defaults", "tenants"))
     if "version" not in top or top["version"].value != "1":
         raise _Mistake(top.get("version", root), "this release reads files that say 'version: 1'.")
     if "tenants" not in top:
@@ -124,7 +125,7 @@ def _tenants(root: Node) -> Tenants:
     for tenant, node in members(top["tenants"], "tenants").items():
         entry = members(node, f"tenant {shown(tenant)}", ("keys", "scope", "epoch", "disabled", "models", "audit"))
         policies[tenant] = Policy(
-            _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
+            _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else None,
             _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
             _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
             _models(entry["models"]) if "models" in entry else None,
@@ -136,7 +137,25 @@ def _tenants(root: Node) -> Tenants:
                 owner = shown(keys[digest].tenant)
                 raise _Mistake(key_node, f"duplicate key: tenant {owner} has it already. Remove one.")
             keys[digest] = key
-    return Tenants(policies, keys)
+    return Tenants(policies, keys, _defaults(top["defaults"]) if "defaults" in top else Defaults())
+
+
+def _defaults(node: Node) -> Defaults:
+    entry = members(node, "defaults", ("models", "scope", "unlisted"))
+    models: tuple[str, ...] | Literal["all"] | None = None
+    if "models" in entry:
+        models = ALL_MODELS if entry["models"].value == ALL_MODELS else _models(entry["models"])
+    return Defaults(
+        models,
+        _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
+        _parsed(entry["unlisted"], "unlisted", _unlisted) if "unlisted" in entry else "admit",
+    )
+
+
+def _unlisted(text: str) -> Literal["admit", "refuse"]:
+    if text not in ("admit", "refuse"):
+        raise ValueError("must be admit or refuse, in lower case")
+    return "admit" if text == "admit" else "refuse"
 
 
 def _key(node: Node, tenant: str) -> tuple[str, Key]:
@@ -176,7 +195,7 @@ def members(node: Node, what: str, allowed: Collection[str] | None = None) -> di
 
 def _models(node: Node) -> tuple[str, ...]:
     if not isinstance(node, SequenceNode):  # an empty value could mean none or all
-        raise _Mistake(node, "models must be a list, such as [llama-70b]. To allow any model, remove the field.")
+        raise _Mistake(node, "models must be a list, such as [llama-70b]. For the common models, remove the field.")
     for item in node.value:
         _id(item, "model")
     return tuple(dict.fromkeys(_parsed(item, "a model's name", check_model) for item in node.value))
@@ -212,8 +231,8 @@ def check_id(text: str) -> str:
 
 
 def check_model(text: str) -> str:
-    if not models.is_name(check_id(text)):
-        raise ValueError(f"has at most {models.MAX_NAME_BYTES} bytes")
+    if not is_model_name(check_id(text)):
+        raise ValueError(f"has at most {MAX_NAME_BYTES} bytes")
     return text
 
 

@@ -15,9 +15,9 @@ KEYED = json.loads((ROOT / "tests/cases/keyed.json").read_bytes())
 SALTGATE = (sys.executable, "-P", "-m", "extproc")
 
 
-def salt_of(message):
+def salt_of(message, secret=SECRET):
     """The formula again, on the standard library, so that no test takes its expectation from the code under test."""
-    return base64.urlsafe_b64encode(hmac.digest(bytes.fromhex(SECRET), message.encode(), "sha256")).decode().rstrip("=")
+    return base64.urlsafe_b64encode(hmac.digest(bytes.fromhex(secret), message.encode(), "sha256")).decode().rstrip("=")
 
 
 def keyed(purpose, *parts):

@@ -10,7 +10,7 @@ from extproc.local.child import free_port
 from extproc.local.gateway import Gateway
 from extproc.local.listener import EnvoyConfig
 from extproc.local.state import State
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 from tests.common import SECRET
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
@@ -32,14 +32,14 @@ class Site(Gateway):
 
     def open(self, config=None, upstream=None, ca=None):
         """Starts what hasn't been started. `upstream` is a URL or a list of them; without it, `engine` records."""
-        if upstream is None:
+        if records := upstream is None:
             self.engine = self.start_recorder()
             upstream = f"http://{self.engine.address}"
-        if not self.sidecar_addresses:
-            self.start_sidecar()
+        upstreams = [Upstream.parse(str(url), ca) for url in (upstream if isinstance(upstream, list) else [upstream])]
+        if not self.sidecar_addresses:  # the recorder has no list of models
+            self.start_sidecar(upstreams=() if records else upstreams)
         self.config = config or EnvoyConfig()
-        urls = upstream if isinstance(upstream, list) else [upstream]
-        self.config.set_upstream(*(Upstream.parse(str(url), ca) for url in urls))
+        self.config.set_upstream(*upstreams)
         self.port = free_port()
         self.start_envoy(self.config, Address("127.0.0.1", self.port))
         self.client = self.new_client()

@@ -17,7 +17,7 @@ from extproc.isolation.identity import Key
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 from extproc.local.listener import EnvoyConfig
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 
 HOST = "127.0.0.1"
 

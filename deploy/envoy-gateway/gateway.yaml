@@ -10,7 +10,7 @@ spec:
       envoyDeployment:
         initContainers:
           - name: saltgate
-            image: registry.example.com/saltgate:0.1.0  # EDIT: your build of the Dockerfile
+            image: registry.example.com/saltgate:0.2.0  # EDIT: your build of the Dockerfile
             restartPolicy: Always  # a native sidecar starts before Envoy, and stops after it
             args:
               - serve
@@ -24,6 +24,7 @@ spec:
               - --scope=tenant
               - --open=models
             env:
+              - {name: SALTGATE_UPSTREAM, value: "http://vllm.llm.svc.cluster.local:8000"}  # EDIT: vLLM's Service
               - name: VLLM_API_KEY
                 valueFrom:
                   secretKeyRef: {name: saltgate, key: vllm-api-key, optional: true}

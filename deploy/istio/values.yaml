@@ -5,7 +5,7 @@ podAnnotations:
   sidecar.istio.io/rewriteAppHTTPProbers: "false"
 initContainers:
   - name: saltgate
-    image: registry.example.com/saltgate:0.1.0  # EDIT: your build of the Dockerfile
+    image: registry.example.com/saltgate:0.2.0  # EDIT: your build of the Dockerfile
     restartPolicy: Always  # a native sidecar starts before Envoy, and stops after it
     args:
       - serve
@@ -14,6 +14,7 @@ initContainers:
       - --secret-file=/etc/saltgate/state/secret
       - --tenants=/etc/saltgate/state/tenants.yaml
     env:
+      - {name: SALTGATE_UPSTREAM, value: "http://vllm.llm.svc.cluster.local:8000"}  # EDIT: vLLM's Service
       - name: VLLM_API_KEY
         valueFrom:
           secretKeyRef: {name: saltgate, key: vllm-api-key, optional: true}

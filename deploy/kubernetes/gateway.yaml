@@ -34,6 +34,7 @@ spec:  # the autoscaler sets the replicas
           restartPolicy: Always
           args: [serve, --secret-file, /etc/saltgate/state/secret, --tenants, /etc/saltgate/state/tenants.yaml]
           env:
+            - {name: SALTGATE_UPSTREAM, value: "http://vllm:8000"}
             - name: VLLM_API_KEY
               valueFrom:
                 secretKeyRef: {name: saltgate, key: vllm-api-key, optional: true}

@@ -9,5 +9,5 @@ resources:
   - scaling.yaml
   - network.yaml
 images:
-  - {name: saltgate, newName: registry.example.com/saltgate, newTag: 0.1.0}  # EDIT: your build of the Dockerfile
+  - {name: saltgate, newName: registry.example.com/saltgate, newTag: 0.2.0}  # EDIT: your build of the Dockerfile
   - {name: envoyproxy/envoy, newTag: v1.40.2}

@@ -13,6 +13,11 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
+      - alert: SaltgateSecretStale
+        expr: saltgate_secret_stale == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "The secret file on disk is not in force. The sidecar's log says why."}
       - alert: SaltgateKeyExpiresSoon
         expr: min by (tenant) (saltgate_key_next_expiry_timestamp_seconds) - time() < 14 * 86400
         labels: {severity: warning}

@@ -30,6 +30,18 @@ tests:
           - exp_labels: {severity: critical}
             exp_annotations: {summary: "The tenants file on disk is not in force, so a revoked key may still work. The sidecar's log says why."}
 
+  - name: a secret file that stays stale
+    interval: 1m
+    input_series:
+      - {series: 'saltgate_secret_stale', values: 0 1 1 1}
+    alert_rule_test:
+      - {alertname: SaltgateSecretStale, eval_time: 2m, exp_alerts: []}
+      - alertname: SaltgateSecretStale
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: "The secret file on disk is not in force. The sidecar's log says why."}
+
   - name: a key with 14 days left, seen by two replicas
     interval: 1m
     input_series:  # the test's clock starts at 0, and 1210200 is 14 days and 10 minutes

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from extproc import __version__
 from extproc.commands.options import Judging, extra, option
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def check(
     sound, unused = run.is_sound(findings), accept.unused(accepted, findings)
     unseen = [*_NEVER_SEEN, "vLLM's flags" if vllm_command is None else "vLLM's other environment variables"]
     if as_json:
-        report = {"sound": sound, "findings": list(map(asdict, findings))}
+        report = {"version": __version__, "sound": sound, "findings": list(map(asdict, findings))}
         click.echo(json.dumps(report | {"clusters": engines, "not_seen": unseen, "unused_accepts": unused}, indent=2))
     else:
         lines = [line for finding in findings for line in _lines(finding)]

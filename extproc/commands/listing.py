@@ -11,7 +11,7 @@ from extproc import tenants
 from extproc.commands.options import PATH, option
 from extproc.isolation.identity import Tenants
 
-tenants_option = option("--tenants", "path", type=PATH, default=".saltgate/tenants.yaml", help="The tenants file.")
+tenants_option = option("--tenants", "path", type=PATH, default=tenants.DEFAULT_PATH, help="The tenants file.")
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

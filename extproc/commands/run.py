@@ -1,13 +1,18 @@
 """The commands that start servers."""
 
+import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from extproc.address import Address
 from extproc.commands.options import FILE, PATH, Parsed, extra, given_settings, option, setting_options
 from extproc.isolation.settings import PREFIX, Settings
+
+if TYPE_CHECKING:
+    from extproc.upstream import Upstream
 
 workers_option = option(
     "--workers", type=click.IntRange(1, 256), default=1, help="Sidecar processes, each with a socket."
@@ -21,6 +26,7 @@ by_tenant_option = option(
 state_option = option(
     "--state", type=PATH, default=".saltgate", help="The folder for the secret, tenants and certificates."
 )
+upstream_ca_option = option("--upstream-ca", type=FILE, help="The CA of the https upstreams, in place of the system's.")
 
 
 def _socket_mode(text: str) -> int:
@@ -42,8 +48,24 @@ def _socket_mode(text: str) -> int:
 @option("--tls-cert", type=PATH, help="The sidecar's certificate, for mutual TLS on a TCP address.")
 @option("--tls-key", type=PATH, help="The key of that certificate.")
 @option("--tls-client-ca", type=PATH, help="The CA of Envoy's client certificate. It must sign no other client's.")
-@option("--tenants", "tenants_file", type=PATH, help="The tenants file. Changes take effect without a restart.")
-@option("--secret-file", type=PATH, help="A file with the secret, in place of CACHE_SALT_SECRET.")
+@option(
+    "--tenants",
+    "tenants_file",
+    type=PATH,
+    help="The tenants file, which is followed. [default: .saltgate/tenants.yaml]",
+)
+@option(
+    "--secret-file",
+    type=PATH,
+    help="The secret's file, which is followed. [default: .saltgate/secret]",
+)
+@option(
+    "--upstream",
+    metavar="URL",
+    multiple=True,
+    help="vLLM, whose list of models is read. Give it once for each cluster.",
+)
+@upstream_ca_option
 @option(
     "--upload-budget",
     type=click.IntRange(32),
@@ -63,6 +85,8 @@ def serve(
     tls_client_ca: Path | None,
     tenants_file: Path | None,
     secret_file: Path | None,
+    upstream: tuple[str, ...],
+    upstream_ca: Path | None,
     upload_budget: int,
     workers: int,
     admin: Address | None,
@@ -70,9 +94,8 @@ def serve(
     **flags: str | None,
 ) -> None:
     """Run the sidecar. The settings' flags are defaults, which Envoy's listener overrides."""
-    from extproc.sidecar import supervisor
+    from extproc.sidecar import secret, supervisor
     from extproc.sidecar.config import Config, TlsFiles
-    from extproc.sidecar.secret import load_engine_key, load_secret
 
     tls = TlsFiles(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key and tls_client_ca else None
     if not tls and (tls_cert or tls_key or tls_client_ca):
@@ -82,21 +105,32 @@ def serve(
     if socket_mode is not None and listen.port is not None:
         raise click.UsageError("--socket-mode needs --listen unix:PATH.")
     defaults = Settings().override((PREFIX + name, text) for name, text in given_settings(flags).items())
-    secret, addresses = load_secret(secret_file), listen.for_workers(workers)
+    if not secret_file and not os.environ.get(secret.VARIABLE) and secret.DEFAULT_PATH.exists():
+        secret_file = secret.DEFAULT_PATH
     supervisor.serve(
         Config(
-            addresses,
-            secret,
+            listen.for_workers(workers),
             defaults,
+            secret_file,
             tenants_file,
-            load_engine_key(),
+            secret.load_engine_key(),
             admin,
             metrics_by_tenant,
             upload_budget * 2**20,
             socket_mode,
             tls,
-        )
+        ),
+        _upstreams(upstream, upstream_ca),
     )
+
+
+def _upstreams(urls: tuple[str, ...], ca: Path | None) -> list["Upstream"]:
+    from extproc.upstream import parse_replicas
+
+    try:
+        return parse_replicas(urls, ca)
+    except ValueError as error:
+        raise click.UsageError(f"--upstream {error}.") from None
 
 
 @click.command()
@@ -125,7 +159,7 @@ def init(state: Path, demo: bool, tls_dir: Path | None, names: tuple[str, ...]) 
     multiple=True,
     help="The vLLM to serve; repeat it for each replica. Without it, the stand-in engine runs.",
 )
-@option("--upstream-ca", type=FILE, help="The CA of the https upstreams, in place of the system's.")
+@upstream_ca_option
 @option("--host", default="127.0.0.1")
 @option("--port", type=click.IntRange(1, 65535), default=8443)
 @state_option
@@ -164,14 +198,10 @@ def up(
     with extra("up"):
         from extproc.local import up as local
         from extproc.local.state import State
-        from extproc.local.upstream import parse_replicas
 
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together.")
-    try:
-        replicas = parse_replicas(upstream, upstream_ca)
-    except ValueError as error:
-        raise click.UsageError(f"--upstream {error}.") from None
+    replicas = _upstreams(upstream, upstream_ca)
     pair = (cert, key) if cert and key else None
     where, settings = Address(host, port), given_settings(flags)
     scrape = usage_address if usage else None
@@ -186,12 +216,22 @@ def up(
 @option("--require-cache-salt", is_flag=True, help="Keep requests without a salt out of that tier.")
 @option("--key-namespace", default="", help="Keeps engines that share the folder apart.")
 @option("--store-responses", is_flag=True, help="Keep Responses in memory, as vLLM does with its store on.")
+@option("--model", default="stand-in", help="The name of its base model.")
+@option("--adapter", "adapters", metavar="NAME", multiple=True, help="A LoRA adapter to imitate. It can be repeated.")
 def stand_in(
-    listen: Address, external_cache: Path | None, require_cache_salt: bool, key_namespace: str, store_responses: bool
+    listen: Address,
+    external_cache: Path | None,
+    require_cache_salt: bool,
+    key_namespace: str,
+    store_responses: bool,
+    model: str,
+    adapters: tuple[str, ...],
 ) -> None:
     """Run the stand-in engine: no model, only a model of vLLM's caches."""
     with extra("standin"):
         from extproc.local.standin import cache, engine, server
 
     external = cache.ExternalTier(external_cache, require_cache_salt, key_namespace) if external_cache else None
-    server.serve(engine.Engine(external=external, stores_responses=store_responses), listen)
+    server.serve(
+        engine.Engine(external=external, stores_responses=store_responses, model=model, adapters=adapters), listen
+    )

@@ -1,23 +1,16 @@
 """Everything that can be settled from the headers, so that a stranger is refused before the upload."""
 
-import re
-
 from msgspec import Struct
 
+from extproc.isolation.catalog import Access
 from extproc.isolation.endpoints import Endpoint
+from extproc.isolation.headers import is_removed
 from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope, Wishes, narrowest, read_wishes
 from extproc.isolation.settings import Settings
 
-_REMOVED_HEADERS = re.compile(
-    "authorization|x-api-key"  # credentials
-    "|x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
-    "|x-data-parallel-.*|x-prefiller-.*|endpoint-load-metrics-format"  # ways to pick a host or read its load
-    "|x-saltgate-.*|upgrade"
-)
-_HEADER_TWINS = {"x-vllm-priority": "priority", "x-session-id": "session_id"}
 MAX_BODY_BYTES = 32 * 2**20
 NO_BODY = (400, "no_body", "This endpoint needs a JSON object as its body.")
 
@@ -26,6 +19,7 @@ class Admission(Struct, frozen=True):
     settings: Settings
     endpoint: Endpoint
     identity: Identity
+    models: Access
     scope: Scope | None
     """The narrowest choice so far; a session id has yet to be applied. None on an endpoint without a salt."""
     wishes: Wishes
@@ -33,32 +27,35 @@ class Admission(Struct, frozen=True):
     """The body's length, where the client declared it."""
     remove_headers: list[str]
     set_headers: dict[str, str]
-    path_id: str | None = None
+    path_id: str | None
+    """What stands for {id} in the endpoint's path."""
 
 
-def admit(request: Request, endpoint: Endpoint, identity: Identity, settings: Settings) -> Admission:
+def admit(request: Request, endpoint: Endpoint, identity: Identity, models: Access, settings: Settings) -> Admission:
+    _check_caller(identity)
+    size = _check_body(request, endpoint)
+    remove = [name for name in request.headers if name in identity.headers or is_removed(name, settings.drop)]
+    # vLLM doesn't understand a repeated content type.
+    headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
+    scope, wishes = None, Wishes()
+    if endpoint.scoped:
+        wishes = read_wishes(request)
+        scope = narrowest(settings.scope, identity.scope, wishes.scope, has_user=identity.user is not None)
+        if not wishes.store and not endpoint.carries_kv_params:
+            raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
+    path_id = endpoint.id_in(request.path, settings.path_prefix)
+    return Admission(settings, endpoint, identity, models, scope, wishes, size, remove, headers, path_id)
+
+
+def _check_caller(identity: Identity) -> None:
     if identity.is_expired:
         raise Refusal(401, "key_expired", "This API key has expired. Ask the operator of this service for a new one.")
     if identity.policy.disabled:
         raise Refusal(403, "tenant_disabled", "This tenant is disabled. Ask the operator of this service.")
-    size = _check_body(request, endpoint)
-    remove = [
-        name
-        for name in request.headers
-        if name == identity.user_header or _REMOVED_HEADERS.fullmatch(name) or _HEADER_TWINS.get(name) in settings.drop
-    ]
-    # vLLM doesn't understand a repeated content type.
-    headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
-    if not endpoint.scoped:
-        return Admission(
-            settings, endpoint, identity, None, Wishes(), size, remove, headers, endpoint.id_in(request.path)
-        )
-
-    wishes = read_wishes(request)
-    scope = narrowest(settings.scope, identity.policy.scope, wishes.scope, has_user=identity.user is not None)
-    if not wishes.store and not endpoint.carries_kv_params:
-        raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
-    return Admission(settings, endpoint, identity, scope, wishes, size, remove, headers)
+    if identity.is_unwelcome:
+        raise Refusal(403, "tenant_unlisted", "This service has no entry for your tenant. Ask its operator.")
+    if ":path" in identity.headers:  # vLLM would log it
+        raise Refusal(400, "key_in_url", "The URL holds your API key. Send the key in a header only.")
 
 
 def _check_body(request: Request, endpoint: Endpoint) -> int | None:

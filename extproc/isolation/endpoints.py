@@ -55,7 +55,7 @@ _SCORE_MEDIA = (*_MEDIA, *_QUERY, "text_2", "data_2", "items", "documents")
 @dataclass(frozen=True, slots=True)
 class Endpoint:
     path: str
-    """`{id}` stands for a stored response's id."""
+    """`{id}` stands for a stored response's id, or a model's name."""
     method: str = "POST"
     has_body: bool = True
     scoped: bool = True
@@ -64,6 +64,10 @@ class Endpoint:
     """The word in saltgate-open without which it is closed."""
     carries_kv_params: bool = False
     carries_uuids: bool = True
+    """Whether a media part's uuid gets to vLLM's media caches."""
+    needs_trailers: bool = False
+    """Whether one of vLLM's front ends ignores uuids here, and keys an image by its bytes."""
+    picks_adapter_by_part: bool = False
     stores: bool = False
     """Whether vLLM may keep its response."""
     prompt_fields: tuple[str, ...] = _PROMPT
@@ -71,19 +75,25 @@ class Endpoint:
     media_fields: tuple[str, ...] = _MEDIA
     refused: tuple[RefusedField, ...] = ()
 
-    def id_in(self, path: bytes) -> str | None:
-        _, found, rest = self.path.partition("{id}")
-        return path.removesuffix(rest.encode()).rpartition(b"/")[2].decode("latin-1") if found else None
+    @property
+    def pattern(self) -> str:
+        return self.path.format(id=".+" if self.opened_by == "models" else "[^/]+")  # a model's name has slashes
+
+    def id_in(self, path: bytes, prefix: str) -> str | None:
+        before, found, after = self.path.partition("{id}")
+        if not found:
+            return None
+        return path.removeprefix((prefix + before).encode()).removesuffix(after.encode()).decode(errors="replace")
 
 
 ENDPOINTS = (
-    Endpoint("/v1/chat/completions", carries_kv_params=True),
-    Endpoint("/v1/chat/completions/batch", carries_kv_params=True),
+    Endpoint("/v1/chat/completions", carries_kv_params=True, picks_adapter_by_part=True),
+    Endpoint("/v1/chat/completions/batch", carries_kv_params=True, picks_adapter_by_part=True),
     Endpoint("/v1/completions", carries_kv_params=True, prompt_fields=("prompt",)),
-    Endpoint("/v1/responses", carries_kv_params=True, stores=True, refused=_NEED_THE_STORE),
+    Endpoint("/v1/responses", carries_kv_params=True, needs_trailers=True, stores=True, refused=_NEED_THE_STORE),
     Endpoint("/v1/responses/{id}", method="GET", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
     Endpoint("/v1/responses/{id}/cancel", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
-    Endpoint("/v1/messages", carries_kv_params=True, carries_uuids=False),
+    Endpoint("/v1/messages", carries_kv_params=True, carries_uuids=False, needs_trailers=True),
     Endpoint("/v1/embeddings"),
     Endpoint("/pooling", refused=_PLUGIN_PROMPT),
     Endpoint("/classify"),
@@ -94,18 +104,24 @@ ENDPOINTS = (
     Endpoint("/v2/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
     Endpoint("/generative_scoring", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
     Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
-    Endpoint("/v1/messages/count_tokens", scoped=False, carries_uuids=False, opened_by="count_tokens"),
+    Endpoint("/v1/models/{id}", method="GET", has_body=False, scoped=False, opened_by="models"),
+    Endpoint(
+        "/v1/messages/count_tokens", scoped=False, carries_uuids=False, needs_trailers=True, opened_by="count_tokens"
+    ),
     Endpoint("/tokenize", scoped=False, opened_by="tokenize"),
     Endpoint("/detokenize", scoped=False, opened_by="detokenize"),
 )
 OPENABLE = tuple(dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by))
+_ESCAPED_SLASH = re.compile(b"%2f|%5c", re.IGNORECASE)
 
 
 def find(request: Request, path_prefix: str, opened: Set[str]) -> Endpoint:
     if b"websocket" in request.first("upgrade").lower():  # on a 426, clients fall back to plain requests at once
         raise Refusal(426, "upgrade_unsupported", "WebSockets are not served here. Send a plain HTTP request.")
     route = request.first(":method") + b" " + request.path
-    endpoint = next((each for pattern, each in _patterns(path_prefix) if pattern.fullmatch(route)), None)
+    endpoint = next((endpoint for pattern, endpoint in _patterns(path_prefix) if pattern.fullmatch(route)), None)
+    if endpoint is None and _ESCAPED_SLASH.search(route):
+        raise Refusal(400, "escaped_slash", "The path has an escaped slash. Write it as /.")
     if endpoint is None:
         raise Refusal(404, "closed_endpoint", "This endpoint is not served here. Check the method and the path.")
     if endpoint.opened_by and endpoint.opened_by not in opened:
@@ -117,5 +133,5 @@ def find(request: Request, path_prefix: str, opened: Set[str]) -> Endpoint:
 @lru_cache(256)
 def _patterns(prefix: str) -> list[tuple[re.Pattern[bytes], Endpoint]]:
     # Bytes are compared as they came. vLLM decodes percent escapes, so any looser match could name another handler.
-    routes = (f"{each.method} {re.escape(prefix)}{each.path.format(id='[^/]+')}" for each in ENDPOINTS)
-    return [(re.compile(route.encode()), each) for route, each in zip(routes, ENDPOINTS, strict=True)]
+    routes = (f"{endpoint.method} {re.escape(prefix)}{endpoint.pattern}" for endpoint in ENDPOINTS)
+    return [(re.compile(route.encode()), endpoint) for route, endpoint in zip(routes, ENDPOINTS, strict=True)]

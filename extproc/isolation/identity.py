@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, date, datetime
+from functools import cached_property
+from typing import Final, Literal
 
 from msgspec import Struct
 
@@ -14,17 +16,30 @@ from extproc.isolation.scope import Scope
 
 KEY_ID_LENGTH = 12
 GENERATED_KEY = re.compile(r"sg-[A-Za-z0-9_-]{43}")
+KEY_HEADERS = ("authorization", "x-api-key", "api-key")
+ALL_MODELS: Final = "all"
+_DISTINCT_KEY_BYTES = 16  # a shorter key could be part of any header by chance
 
 
 class Policy(Struct, frozen=True):
     """What the tenants file says about one tenant."""
 
-    scope: Scope = Scope.none
+    scope: Scope | None = None
+    """None leaves it to the defaults."""
     epoch: int = 0
     disabled: bool = False
     models: tuple[str, ...] | None = None
-    """None allows any."""
+    """None allows the common models."""
     audit: bool = False
+
+
+class Defaults(Struct, frozen=True):
+    """For what a tenant leaves out, and for a tenant that Envoy names and that has no entry."""
+
+    models: tuple[str, ...] | Literal["all"] | None = None
+    """The common models. None stands for vLLM's base models."""
+    scope: Scope = Scope.none
+    unlisted: Literal["admit", "refuse"] = "admit"
 
 
 class Key(Struct, frozen=True):
@@ -43,20 +58,30 @@ class Key(Struct, frozen=True):
         return self.expires is not None and self.expires <= today()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Tenants:
     policies: Mapping[str, Policy] = field(default_factory=dict)
     keys: Mapping[str, Key] = field(default_factory=dict, repr=False)
     """By key_hash()."""
+    defaults: Defaults = field(default_factory=Defaults)
+
+    @cached_property
+    def listed_models(self) -> frozenset[str]:
+        return frozenset(name for policy in self.policies.values() for name in policy.models or ())
 
 
 class Identity(Struct, frozen=True):
     tenant: str
     user: str | None = None
     policy: Policy = Policy()
+    scope: Scope = Scope.none
+    """The tenant's own choice, or else the default's."""
     key_id: str | None = None
-    user_header: str | None = None
+    headers: tuple[str, ...] = ()
+    """Those that hold the caller's key or name its user."""
     is_expired: bool = False
+    is_unwelcome: bool = False
+    """It has no entry, and the tenants file refuses such tenants."""
 
     def for_the_marker(self) -> dict[str, str | bool]:
         values = {"tenant": self.tenant, "user": self.user, "key": self.key_id}
@@ -110,33 +135,62 @@ def key_hash(key: bytes) -> str:
 
 def identify(request: Request, tenants: Tenants, tenant_source: Source | None, user_source: Source | None) -> Identity:
     """Without a `tenant_source` the tenant comes from an API key."""
+    headers: list[str] = []
     if tenant_source is None:
-        key_id, key = _known_key(request, tenants)
+        known = _known_keys(request, tenants)
+        digest = _key_in_force(known, tenants)
+        key_id, key = digest[:KEY_ID_LENGTH], tenants.keys[digest]
+        for secret in known.values():
+            headers += _headers_with(secret, request)
     elif tenant := tenant_source.read(request):
         key_id, key = None, Key(tenant)
     else:
         raise Refusal(401, "no_identity", "These credentials name no tenant. Its id must be one non-empty string.")
 
-    policy = tenants.policies.get(key.tenant) or Policy()
     user = key.user
     if key.user_header:
         user = request.text(key.user_header)
+        headers.append(key.user_header)
     elif user is None and user_source:
         user = user_source.read(request)
-    return Identity(key.tenant, user, policy, key_id, key.user_header, key.is_expired)
+    policy = tenants.policies.get(key.tenant) or Policy()
+    scope = tenants.defaults.scope if policy.scope is None else policy.scope
+    is_unwelcome = tenants.defaults.unlisted == "refuse" and key.tenant not in tenants.policies
+    return Identity(key.tenant, user, policy, scope, key_id, tuple(headers), key.is_expired, is_unwelcome)
 
 
-def _known_key(request: Request, tenants: Tenants) -> tuple[str, Key]:
-    bearers, api_keys = request.headers.get("authorization", ()), request.headers.get("x-api-key", ())
-    if len(bearers) > 1 or len(api_keys) > 1:
-        raise Refusal(401, "ambiguous_key", "Send the Authorization or x-api-key header once.")
-    offered = [value[7:].strip() for value in bearers if value[:7].lower() == b"bearer "] + list(api_keys)
-    # Looking up a hash leaks no timing that helps to guess a key.
-    known = [digest for digest in map(key_hash, filter(None, offered)) if digest in tenants.keys]
+def _known_keys(request: Request, tenants: Tenants) -> dict[str, bytes]:
+    """By their hashes. Looking up a hash leaks no timing that helps to guess a key."""
+    known: dict[str, bytes] = {}
+    for name in KEY_HEADERS:
+        if name not in request.headers:
+            continue
+        value, *repeats = request.headers[name]
+        if repeats:
+            raise Refusal(401, "ambiguous_key", f"Send the {name} header once.")
+        if name == "authorization":
+            value = value[7:].strip() if value[:7].lower() == b"bearer " else b""
+        if value and (digest := key_hash(value)) in tenants.keys:
+            known[digest] = value
+    return known
+
+
+def _key_in_force(known: Mapping[str, bytes], tenants: Tenants) -> str:
     if not known:
         raise Refusal(401, "no_key", "No valid API key. Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
-    if len(known) > 1:
-        if len({(key.tenant, key.user, key.user_header) for key in (tenants.keys[each] for each in known)}) > 1:
-            raise Refusal(401, "ambiguous_key", "Authorization and x-api-key hold keys of different callers. Send one.")
-        known.sort(key=lambda digest: tenants.keys[digest].is_expired)
-    return known[0][:KEY_ID_LENGTH], tenants.keys[known[0]]
+    if len(known) == 1:
+        return next(iter(known))
+    keys = [tenants.keys[digest] for digest in known]
+    if len({(key.tenant, key.user, key.user_header) for key in keys}) > 1:
+        raise Refusal(401, "ambiguous_key", "The headers hold keys of different callers. Send one.")
+    return min(known, key=lambda digest: tenants.keys[digest].is_expired)
+
+
+def _headers_with(secret: bytes, request: Request) -> list[str]:
+    is_distinct = len(secret) >= _DISTINCT_KEY_BYTES
+    names = []
+    for name, values in request.headers.items():
+        for value in values:
+            if secret in value and (is_distinct or secret in value.split()):
+                names.append(name)
+    return names

@@ -1,34 +1,53 @@
-"""Which models a tenant may call. A LoRA adapter is a model too, and can hold a tenant's own data."""
+"""Holds a request to the models that its sender may use. catalog.py says which those are."""
 
-import json
-
-from extproc.isolation.decision import Answer, Draft
+from extproc.isolation.catalog import Access, Only, allows, is_model_name
+from extproc.isolation.decision import Draft
 from extproc.isolation.refusal import Refusal
 
-MAX_NAME_BYTES = 256
+_STANDARD_PARTS = frozenset(
+    ("text", "output", "refusal", "thinking", "tool", "file", "image", "audio", "video", "prompt")
+)
 
 
-def is_name(text: str) -> bool:
-    return (
-        len(text) <= MAX_NAME_BYTES
-        and len(data := text.encode(errors="replace")) <= MAX_NAME_BYTES
-        and data.decode() == text
-    )
-
-
-def check(draft: Draft) -> Answer | None:
+def check_model(draft: Draft) -> None:
     """It comes after the drops, so that it judges the name which vLLM gets."""
-    endpoint, allowed = draft.admission.endpoint, draft.admission.identity.policy.models
-    model = draft.body.get("model")
-    if isinstance(model, str) and model and is_name(model):
+    admission, model = draft.admission, draft.body.get("model")
+    if not admission.endpoint.has_body:
+        return
+    if isinstance(model, str) and is_model_name(model):
         draft.marker["model"] = model
-    if allowed is None:
-        return None
-    if endpoint.path == "/v1/models":
-        entries = [{"id": name, "object": "model", "created": 0, "owned_by": "vllm"} for name in allowed]
-        return Answer(json.dumps({"object": "list", "data": entries}).encode())
-    if endpoint.has_body and not (isinstance(model, str) and model):  # vLLM would pick its default
+    if admission.identity.policy.models is not None and not (isinstance(model, str) and model):
         raise Refusal(400, "no_model", "Name a model in the field model. GET /v1/models lists yours.")
-    if endpoint.has_body and model not in allowed:
-        raise Refusal(404, "model_not_found", "This model does not exist, or you may not use it. Check its name.")
-    return None
+    if model in (None, ""):  # vLLM picks its first base model
+        return
+    if not isinstance(model, str) or not allows(admission.models, model):
+        raise no_such_model(admission.models)
+
+
+def no_such_model(access: Access) -> Refusal:
+    """The same for someone else's model as for one that doesn't exist."""
+    if isinstance(access, Only) and access.may_be_more:
+        return Refusal(503, "models_unknown", "The model server has not yet said which models it has. Try again.")
+    return Refusal(404, "model_not_found", "This model does not exist, or you may not use it. Check its name.")
+
+
+def check_part_types(draft: Draft) -> None:
+    """In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says."""
+    if not draft.admission.endpoint.picks_adapter_by_part:
+        return
+    for kind in _part_types(draft.body.get("messages")):
+        name = kind.removeprefix("input_") if kind.startswith("input_") else kind.partition("_")[0]
+        if name not in _STANDARD_PARTS and not allows(draft.admission.models, name):
+            raise Refusal(400, "unknown_part", "A content part has a type that vLLM doesn't know. Remove that part.")
+
+
+def _part_types(messages: object) -> set[str]:
+    """Of a conversation, or of a batch of them."""
+    types: set[str] = set()
+    for item in messages if isinstance(messages, list) else ():
+        for message in item if isinstance(item, list) else (item,):
+            if isinstance(message, dict) and isinstance(content := message.get("content"), list):
+                for part in content:
+                    if isinstance(part, dict) and isinstance(kind := part.get("type"), str):
+                        types.add(kind)
+    return types

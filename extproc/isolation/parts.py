@@ -16,7 +16,7 @@ MODALITIES = {
     "image_embeds": "image",
     "audio_embeds": "audio",
     "video_embeds": "video",
-    "prompt_embeds": None,  # vLLM ignores its uuid
+    "prompt_embeds": "prompt",  # vLLM ignores its uuid
     "audio_url": "audio",
     "input_audio": "audio",
     "video_url": "video",
@@ -49,3 +49,12 @@ def media_key(part: Part, has_uuid: bool) -> str | None:
     if isinstance(kind, str) and (kind := {"input_image": "image_url"}.get(kind, kind)) in MODALITIES:
         return str(kind)
     return None if kind in _TEXT_TYPES else next((key for key in MODALITIES if key in part), None)
+
+
+def image_file(part: Part) -> tuple[Part, str] | None:
+    """The object and the key that hold an image's URL or its base64, in Anthropic's shape or in OpenAI's."""
+    if part.get("type") == "image" and isinstance(source := part.get("source"), dict):
+        return source, "url" if source.get("type") == "url" else "data"
+    url = part.get("image_url")
+    holder, key = (url, "url") if isinstance(url, dict) else (part, "image_url")
+    return (holder, key) if holder.get(key) else None  # a part may name a uuid alone

@@ -13,6 +13,7 @@ _ERROR_TYPES = {
     426: ("invalid_request_error", "invalid_request_error"),
     429: ("rate_limit_error", "rate_limit_error"),
     500: ("server_error", "api_error"),
+    503: ("server_error", "api_error"),
 }
 
 
@@ -29,10 +30,9 @@ class Refusal(Exception):
         self.reason = reason
         self.message = message
 
-    def as_json(self, path: bytes) -> bytes:
-        """The error in the shape of the API at `path`, whatever prefix stands before it."""
+    def as_json(self, for_anthropic: bool) -> bytes:
         openai, anthropic = _ERROR_TYPES[self.status]
-        if b"/v1/messages/" in path + b"/":
+        if for_anthropic:
             return json.dumps({"type": "error", "error": {"type": anthropic, "message": self.message}}).encode()
         error = {"message": self.message, "type": openai, "param": None, "code": self.reason}
         return json.dumps({"error": error}).encode()

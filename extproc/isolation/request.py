@@ -23,6 +23,12 @@ class Request(Struct, frozen=True):
         """The path without its query string."""
         return self.first(":path").partition(b"?")[0]
 
+    @property
+    def speaks_anthropic(self) -> bool:
+        """Whether a reply must have Anthropic's shape. On /v1/models, which both APIs have, a header tells."""
+        path = self.path + b"/"
+        return b"/v1/messages/" in path or (b"/v1/models/" in path and "anthropic-version" in self.headers)
+
     def first(self, name: str) -> bytes:
         """For headers that Envoy lets through only once."""
         return self.headers.get(name, (b"",))[0]

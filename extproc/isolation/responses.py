@@ -20,7 +20,7 @@ _ID = re.compile(r"resp_([0-9a-f]{16})([0-9a-f]{16})([0-9a-f]{24})")
 
 def guard_store(draft: Draft) -> None:
     body, admission = draft.body, draft.admission
-    if admission.path_id is not None:
+    if admission.endpoint.opened_by == STORED_RESPONSES:
         _pin(draft, _own_place(draft, admission.path_id))
     if not admission.endpoint.stores:
         return

@@ -1,11 +1,11 @@
-"""From an admitted request and its body to one Decision. A rule changes the draft, answers, or refuses."""
+"""From an admitted request and its body to one Decision. A rule changes the draft, or refuses."""
 
 from collections.abc import Callable, Sequence
 
 from extproc.isolation import affinity, media, models, parts, responses, salt
 from extproc.isolation.admission import Admission, check_size
 from extproc.isolation.body import Body, LazyBody, Unusual
-from extproc.isolation.decision import Answer, Decision, Draft
+from extproc.isolation.decision import Decision, Draft
 from extproc.isolation.endpoints import is_on
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
@@ -79,11 +79,12 @@ def _steer_connectors(draft: Draft) -> None:
         draft.body["kv_transfer_params"] = params
 
 
-RULES: Sequence[Callable[[Draft], Answer | None]] = (
+RULES: Sequence[Callable[[Draft], None]] = (
     _refuse,
     _settle_scope,
     _drop,
-    models.check,
+    models.check_model,
+    models.check_part_types,
     _salt,
     _steer_connectors,
     affinity.name_conversation,  # while the media are still as they were sent
@@ -93,19 +94,18 @@ RULES: Sequence[Callable[[Draft], Answer | None]] = (
 """Refuse, then drop, then set, so that no setting can undo a rule."""
 
 
-def decide(content: bytes, admission: Admission, secret: Secret) -> Decision | Answer:
+def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
     try:
         return apply(LazyBody(content), admission, secret)
     except Unusual:
         return apply(Body(content), admission, secret)
 
 
-def apply(body: Body, admission: Admission, secret: Secret) -> Decision | Answer:
+def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
     """A request without a body goes through the same rules, with an empty one that isn't sent."""
     draft = Draft(body, admission, secret, headers=dict(admission.set_headers))
     for rule in RULES:
-        if answer := rule(draft):
-            return answer
+        rule(draft)
     content = body.encode() if admission.endpoint.has_body else None
     check_size(len(content or b""))
     marker = {"admitted": True, **admission.identity.for_the_marker(), **draft.marker}

@@ -34,6 +34,11 @@ class Secret:
             raise ValueError("must be an even number of hex digits, on one line, and nothing else")
         return cls(bytes.fromhex(text.strip()))
 
+    @property
+    def fingerprint(self) -> str:
+        """Tells two secrets apart, and gives neither away."""
+        return self.keyed("fingerprint").hex()[:12]
+
     def keyed(self, purpose: Purpose, *parts: str) -> bytes:
         """All that is derived from the secret besides the salt: the purpose, then each part with its length.
 

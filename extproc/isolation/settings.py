@@ -67,8 +67,8 @@ SETTINGS = {
     "drop": Setting(_names, "Further top-level fields to drop: a comma list."),
     "path-prefix": Setting(_path_prefix, "The path prefix that the route rewrites away."),
     "media": Setting(
-        _one_of("scoped", "strict", "shared"),
-        "scoped keeps media apart where it can, strict refuses the rest, shared does neither. [default: scoped]",
+        _one_of("strict", "scoped", "shared"),
+        "strict keeps media apart or refuses them, scoped passes what it can't, shared does neither. [default: strict]",
     ),
     "connector": Setting(
         _one_of("salted", "lmcache-v1"), "salted, or lmcache-v1 to tag requests for that connector. [default: salted]"
@@ -97,7 +97,7 @@ class Settings:
     open: frozenset[str] = frozenset()
     drop: frozenset[str] = frozenset()
     path_prefix: str = ""
-    media: str = "scoped"
+    media: str = "strict"
     connector: str = "salted"
     shadow: bool = False
 

@@ -21,9 +21,9 @@ from extproc.local.child import Child, free_port
 from extproc.local.listener import EnvoyConfig
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
-from extproc.local.upstream import Upstream
 from extproc.problem import Problem
 from extproc.sidecar.secret import VARIABLE
+from extproc.upstream import Upstream
 
 # -P keeps the current folder off the module path.
 PYTHON = (sys.executable, "-P")
@@ -81,6 +81,7 @@ class Gateway(ExitStack):
         self,
         *flags: object,
         workers: int = 1,
+        upstreams: Sequence[Upstream] = (),
         env: Mapping[str, str] | None = None,
         program: Sequence[object] = ("-m", "extproc"),
     ) -> Child:
@@ -88,6 +89,8 @@ class Gateway(ExitStack):
         addresses = Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock")).for_workers(workers)
         flags += ("--listen", addresses[0], "--workers", workers, "--tenants", self.state.tenants)
         flags += ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
+        for upstream in upstreams:
+            flags += ("--upstream", upstream.url, *(("--upstream-ca", upstream.ca) if upstream.ca else ()))
         self.sidecar = self.start(
             "sidecar", (*PYTHON, *program, "serve", *flags), _environment(sidecar=True) | dict(env or {})
         )

@@ -11,7 +11,7 @@ import yaml
 from extproc.address import Address
 from extproc.isolation.identity import Source
 from extproc.isolation.settings import PREFIX, parse_setting
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 
 Json = dict[str, Any]
 _TYPE = "type.googleapis.com/envoy.extensions."

@@ -1,7 +1,6 @@
 """The state folder. It is a stored format: docs/reference.md lists its files."""
 
 import os
-import secrets
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from extproc.files import locked, write_atomically
 from extproc.isolation.identity import Key, key_hash
 from extproc.local import certs
 from extproc.problem import Problem
-from extproc.sidecar.secret import VARIABLE
+from extproc.sidecar import secret
 
 DEMO_TENANTS = ("tenant-a", "tenant-b")
 _LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -29,7 +28,7 @@ class State:
     @property
     def secret_file(self) -> Path | None:
         """None where the environment holds the secret, which wins."""
-        return None if os.environ.get(VARIABLE) else self.secret
+        return None if os.environ.get(secret.VARIABLE) else self.secret
 
     def prepare(self) -> None:
         """Makes what is missing, and keeps what is there."""
@@ -39,7 +38,7 @@ class State:
             self.folder.chmod(0o700)
         with locked(self.folder):
             if self.secret_file:
-                _make(self.secret, lambda: secrets.token_hex(32) + "\n")
+                _make(self.secret, secret.generate)
             _make(self.tenants, lambda: tenants.EMPTY)
 
     def authority(self) -> certs.Pair:

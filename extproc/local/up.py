@@ -20,10 +20,10 @@ from extproc.local.listener import EnvoyConfig
 from extproc.local.pinning import pin_responses
 from extproc.local.renewal import require_pair
 from extproc.local.state import DEMO_TENANTS, State
-from extproc.local.upstream import Upstream
 from extproc.problem import Problem
 from extproc.sidecar.log import log
 from extproc.sidecar.secret import load_engine_key, load_secret
+from extproc.upstream import Upstream
 
 
 @dataclass(frozen=True)
@@ -98,7 +98,7 @@ def _start(gateway: Gateway, options: Options) -> None:
         *(("--admin", options.admin) if options.admin else ()),
         *["--metrics-by-tenant"] * options.metrics_by_tenant,
     ]
-    gateway.start_sidecar(*flags, workers=options.workers)
+    gateway.start_sidecar(*flags, workers=options.workers, upstreams=upstreams)
     config = EnvoyConfig()
     fit_to_envoy(config)
     config.set_upstream(*upstreams)

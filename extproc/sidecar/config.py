@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from extproc.address import Address
+from extproc.isolation.catalog import Catalog
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
 
@@ -19,8 +20,8 @@ class TlsFiles:
 class Config:
     addresses: list[Address]
     """One for each worker."""
-    secret: Secret
     defaults: Settings
+    secret_file: Path | None
     tenants_file: Path | None
     engine_key: str | None = field(repr=False)
     admin: Address | None
@@ -37,7 +38,10 @@ class Config:
 class Orders:
     """What the supervisor tells a worker, several times a second."""
 
+    secret: Secret
     tenants: bytes | None = field(repr=False)
     """Pickled, where they have changed."""
+    catalog: Catalog | None
+    """Where it has changed."""
     stop_signal: int | None
     """SIGTERM drains, and SIGINT doesn't."""

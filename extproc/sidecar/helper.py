@@ -9,7 +9,7 @@ from typing import Any
 
 from extproc.isolation import rules
 from extproc.isolation.admission import Admission
-from extproc.isolation.decision import Answer, Decision
+from extproc.isolation.decision import Decision
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.sidecar.complexity import check_complexity
@@ -22,13 +22,13 @@ _TOO_COSTLY = (400, "too_complex", "The body takes too long to parse. Split it i
 class Helper:
     """Runs one job at a time in a process that starts on first use, and again after it dies, hangs or overruns."""
 
-    def __init__(self, secret: Secret, cpu_seconds: float) -> None:
-        self._arguments = (secret, cpu_seconds)
+    def __init__(self, cpu_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
         self._thread = ThreadPoolExecutor(1)
         self._process: Process | None = None
 
-    async def decide(self, job: list[Any]) -> Decision | Answer:
-        """`job` holds the body and its admission. Even if the caller gives up, this ends only with the job."""
+    async def decide(self, job: list[Any]) -> Decision:
+        """`job` holds the arguments of rules.decide. Even if the caller gives up, this ends only with the job."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
             return await asyncio.shield(running)
@@ -40,12 +40,12 @@ class Helper:
         process, self._process = self._process, None
         return process.end(patience=0.05) if process else None
 
-    def _exchange(self, job: list[Any]) -> Decision | Answer:
+    def _exchange(self, job: list[Any]) -> Decision:
         if self._process is None or not self._process.is_alive:
             self.end()
-            self._process = Process(f"{__name__}:_main", *self._arguments)
+            self._process = Process(f"{__name__}:_main", self._cpu_seconds)
         try:
-            decision: Decision | Answer = self._process.call(job, _HUNG_SECONDS)
+            decision: Decision = self._process.call(job, _HUNG_SECONDS)
         except (OSError, EOFError):
             if self.end() == -signal.SIGPROF:
                 raise Refusal(*_TOO_COSTLY) from None
@@ -53,8 +53,8 @@ class Helper:
         return decision
 
 
-def _main(connection: socket.socket, secret: Secret, cpu_seconds: float) -> None:
-    def decide(content: bytes, admission: Admission) -> Decision | Answer:
+def _main(connection: socket.socket, cpu_seconds: float) -> None:
+    def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
         # This timer counts CPU time, so a busy host doesn't set it off. Its signal ends us, even inside a parser.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:

@@ -62,8 +62,8 @@ def _body_frame(size: int) -> bytes:
     return frame
 
 
-def refusal_reply(refusal: Refusal, path: bytes, identity: Identity | None) -> bytes:
-    reply = _own_reply(refusal.status, refusal.as_json(path), refusal.reason, identity)
+def refusal_reply(refusal: Refusal, for_anthropic: bool, identity: Identity | None) -> bytes:
+    reply = _own_reply(refusal.status, refusal.as_json(for_anthropic), refusal.reason, identity)
     extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status, {})
     _set(reply.immediate_response.headers, extra)
     _mark(reply, {"refused": True})  # tells local_reply_config to leave the body alone

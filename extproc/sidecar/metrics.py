@@ -1,23 +1,27 @@
 """Prometheus metrics. No label takes its value from a client, so their number is bounded."""
 
 from calendar import timegm
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import date
 from functools import cache
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Histogram, multiprocess
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from extproc.isolation.salt import Secret
+from extproc import __version__
+
+if TYPE_CHECKING:  # workers have no use for their libraries
+    from extproc.sidecar.model_reader import ModelReader
+    from extproc.sidecar.reload import SecretFile, TenantsFile
 
 _BYTES = [4**power for power in range(5, 13)] + [2**25]
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 class Metrics:
-    def __init__(self, secret: Secret, by_tenant: bool = False) -> None:
+    def __init__(self, by_tenant: bool = False) -> None:
         self.by_tenant = by_tenant
         own = CollectorRegistry()
 
@@ -35,11 +39,6 @@ class Metrics:
         self.replaced = counter("workers_replaced", "Workers that died or hung.")
         self.body_bytes = Histogram("saltgate_body_bytes", "Bodies as sent.", buckets=_BYTES, registry=own)
         self.seconds = Histogram("saltgate_processing_seconds", "Less the upload.", buckets=_SECONDS, registry=own)
-        fingerprint = secret.keyed("fingerprint").hex()[:12]
-        info = Gauge(
-            "saltgate_secret_info", "Replicas must agree.", ["fingerprint"], registry=own, multiprocess_mode="max"
-        )
-        info.labels(fingerprint).set(1)
 
     def of_all_processes(self, own: Collector) -> CollectorRegistry:
         registry = CollectorRegistry()
@@ -49,16 +48,28 @@ class Metrics:
 
 
 @dataclass(frozen=True)
-class FileMetrics(Collector):
+class StateMetrics(Collector):
     """Worked out at each scrape, so that they are true even if reloading is stuck."""
 
-    is_stale: Callable[[], bool]
-    next_expiries: Callable[[], Mapping[str, date]]
+    secret: "SecretFile"
+    tenants: "TenantsFile"
+    models: "ModelReader"
+    tenants_are_stale: Callable[[], bool]
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("saltgate_tenants_stale", "The file in force is not the file on disk.", self.is_stale())
-        name = "saltgate_key_next_expiry_timestamp_seconds"
-        expiry = GaugeMetricFamily(name, "When the first of a tenant's working keys stops.", labels=["tenant"])
-        for tenant, day in self.next_expiries().items():
-            expiry.add_metric([tenant], timegm(day.timetuple()))
-        yield expiry
+        yield _gauge("build_info", "The release.", "version", {__version__: 1})
+        yield _gauge("secret_info", "Replicas must agree.", "fingerprint", {self.secret.secret.fingerprint: 1})
+        stale = "The file in force is not the file on disk."
+        yield GaugeMetricFamily("saltgate_secret_stale", stale, self.secret.is_stale)
+        yield GaugeMetricFamily("saltgate_tenants_stale", stale, self.tenants_are_stale())
+        yield GaugeMetricFamily("saltgate_models_stale", "A list of vLLM's can't be read.", bool(self.models.failing))
+        expiries = {tenant: timegm(day.timetuple()) for tenant, day in self.tenants.next_expiries().items()}
+        text = "When the first of a tenant's working keys stops."
+        yield _gauge("key_next_expiry_timestamp_seconds", text, "tenant", expiries)
+
+
+def _gauge(name: str, text: str, label: str, values: dict[str, int]) -> Metric:
+    gauge = GaugeMetricFamily(f"saltgate_{name}", text, labels=[label])
+    for key, value in values.items():
+        gauge.add_metric([key], value)
+    return gauge

@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Protocol
 
-from extproc.isolation import endpoints
+from extproc.isolation import endpoints, model_list
 from extproc.isolation.admission import NO_BODY, Admission, admit, check_size
+from extproc.isolation.catalog import Catalog, access_of
 from extproc.isolation.decision import Answer, Decision
 from extproc.isolation.identity import Tenants, identify
 from extproc.isolation.refusal import Refusal
+from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
 from extproc.sidecar import messages
 from extproc.sidecar.budget import Budget
@@ -31,28 +33,37 @@ class Stream(Protocol):
     def invocation_metadata(self) -> Iterable[tuple[str, str]]: ...
 
 
+@dataclass(frozen=True)
+class Knowledge:
+    """What the supervisor has told us."""
+
+    secret: Secret
+    tenants: Tenants
+    catalog: Catalog | None
+
+
 @dataclass
 class Processor:
     defaults: Settings
-    tenants: Tenants
-    """Replaced when the file changes."""
     scheduler: Scheduler
     budget: Budget
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
+    knowledge: Knowledge = field(init=False)
+    """Set before the first call, and replaced whenever it changes."""
 
     def __post_init__(self) -> None:
         self._settings = lru_cache(256)(self.defaults.override)
 
     async def process(self, stream: Stream) -> bytes:
         """Returns the last reply. It ends the call, so that the sidecar can restart during the response."""
-        call = Call(self.tenants)
+        call = Call(self.knowledge.tenants)
         try:
             admission = self._on_headers(await stream.read(), stream.invocation_metadata(), call)
-            decision = await self._on_body(stream, admission, call)
-            if isinstance(decision, Answer):
+            if answer := model_list.answer(call.request, admission, self.knowledge.catalog):
                 self.journal.answered(call)
-                return messages.answer_reply(decision, admission.identity)
+                return messages.answer_reply(answer, admission.identity)
+            decision = await self._on_body(stream, admission, call)
             if call.shadow:  # a dry run gets no marker, no salt and no key
                 reply = messages.answer_reply(Answer(b"{}"), admission.identity)
             else:
@@ -65,7 +76,7 @@ class Processor:
             self.journal.fault(call, error)
             refusal = Refusal(500, "fault", _FAULT)
         self.journal.refused(call, refusal)
-        return messages.refusal_reply(refusal, call.request.path, call.identity)
+        return messages.refusal_reply(refusal, call.request.speaks_anthropic, call.identity)
 
     def _on_headers(self, message: object, metadata: Iterable[tuple[str, str]], call: Call) -> Admission:
         call.start_clock()
@@ -75,16 +86,17 @@ class Processor:
         settings = self._settings(tuple(metadata))
         call.shadow = settings.shadow
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
-        call.identity = identify(call.request, self.tenants, settings.tenant, settings.user)
-        return admit(call.request, call.endpoint, call.identity, settings)
+        call.identity = identify(call.request, call.tenants, settings.tenant, settings.user)
+        models = access_of(call.identity, call.tenants, self.knowledge.catalog)
+        return admit(call.request, call.endpoint, call.identity, models, settings)
 
-    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision | Answer:
+    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
         if not admission.endpoint.has_body:
-            return await self.scheduler.decide(b"{}", admission)
+            return await self.scheduler.decide(b"{}", admission, self.knowledge.secret)
         call.stop_clock()
         async with self.budget.reserved(admission.identity.tenant, admission.size):
             await stream.write(messages.SEND_THE_BODY)
-            return await self.scheduler.decide(_content(await stream.read(), call), admission)
+            return await self.scheduler.decide(_content(await stream.read(), call), admission, self.knowledge.secret)
 
 
 def _content(message: object, call: Call) -> bytes:

@@ -1,8 +1,9 @@
-"""Follows changes to the tenants file."""
+"""Follows changes to the tenants file and the secret file. A broken version leaves the last good one in force."""
 
 import os
 import pickle
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from datetime import date
 from operator import attrgetter
@@ -10,30 +11,31 @@ from pathlib import Path
 
 from extproc import tenants
 from extproc.isolation.identity import Tenants
+from extproc.isolation.salt import Secret
 from extproc.problem import Problem
+from extproc.sidecar import secret
 from extproc.sidecar.log import log
 
 _POLL_SECONDS = 0.1
+_NAMES_IN_A_LINE = 200
 Stamp = tuple[int, ...]
 
 
-class TenantsFile:
-    """`snapshot` is the last good version, pickled for the workers."""
-
-    def __init__(self, path: Path | None, on_failure: Callable[[], None]) -> None:
+class FollowedFile(ABC):
+    def __init__(self, name: str, path: Path | None, on_failure: Callable[[], None]) -> None:
+        self._name = name
         self._path = path
         self._on_failure = on_failure
         self._in_force = self._judged = self._stamp()
         self._complaint: object = None
-        self._take(tenants.load(path) if path else Tenants())
+
+    @abstractmethod
+    def _load(self, content: bytes, path: Path) -> None:
+        """Puts a new version in force, or raises Problem."""
 
     @property
     def is_stale(self) -> bool:
         return self._stamp() != self._in_force
-
-    def next_expiries(self) -> dict[str, date]:
-        """For each tenant that is not disabled, the day on which the first of its working keys stops."""
-        return {key.tenant: key.expires for key in self._expiring if key.expires and not key.is_expired}
 
     def follow(self) -> None:
         while True:
@@ -47,23 +49,18 @@ class TenantsFile:
             if (content := _read_at_rest(self._path)) is None:
                 return
             self._judged = stamp  # only now, so that a failed read is tried again
-            self._take(tenants.parse(tenants.decode(content, self._path), self._path)[0])
+            self._load(content, self._path)
             self._in_force, self._complaint = stamp, None
         except OSError as error:
             self._complain(stamp, f"{self._path}: {error.strerror}.")
         except Problem as problem:
             self._complain(stamp, str(problem))
 
-    def _take(self, file: Tenants) -> None:
-        expiring = (key for key in file.keys.values() if key.expires and not file.policies[key.tenant].disabled)
-        self._expiring = sorted(expiring, key=attrgetter("expires"), reverse=True)
-        self.snapshot = pickle.dumps(file)
-
     def _complain(self, stamp: Stamp, message: str) -> None:
         if self._complaint != (stamp, message):
             self._complaint = (stamp, message)
             self._on_failure()
-            log("error", "tenants_reload_failed", message=f"{message} The last good file stays in force.")
+            log("error", f"{self._name}_reload_failed", message=f"{message} The last good file stays in force.")
 
     def _stamp(self) -> Stamp:
         """All that changes with the file. It follows links, so it sees Kubernetes swap a mounted folder."""
@@ -72,6 +69,48 @@ class TenantsFile:
         except OSError:
             return ()
         return (status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns) if status else ()
+
+
+class SecretFile(FollowedFile):
+    def __init__(self, path: Path | None) -> None:
+        super().__init__("secret", path, on_failure=lambda: None)
+        self.secret: Secret = secret.load_secret(path)
+
+    def _load(self, content: bytes, path: Path) -> None:
+        before, self.secret = self.secret, secret.parse_file(content, path)
+        if self.secret != before:
+            log("info", "secret_reloaded", fingerprint=self.secret.fingerprint)
+
+
+class TenantsFile(FollowedFile):
+    """`snapshot` is the last good version, pickled for the workers."""
+
+    def __init__(self, path: Path | None, on_failure: Callable[[], None], knows_base_models: bool = True) -> None:
+        """Without a `path` it follows the file that the commands edit by default, which may come into being later."""
+        super().__init__("tenants", path or tenants.DEFAULT_PATH, on_failure)
+        self._knows_base_models = knows_base_models
+        self.is_missing = path is None and not tenants.DEFAULT_PATH.exists()
+        self._take(Tenants() if self.is_missing else tenants.load(path or tenants.DEFAULT_PATH))
+
+    def next_expiries(self) -> dict[str, date]:
+        """For each tenant that is not disabled, the day on which the first of its working keys stops."""
+        return {key.tenant: key.expires for key in self._expiring if key.expires and not key.is_expired}
+
+    def _load(self, content: bytes, path: Path) -> None:
+        self._take(tenants.parse(tenants.decode(content, path), path)[0])
+
+    def _take(self, file: Tenants) -> None:
+        expiring = (key for key in file.keys.values() if key.expires and not file.policies[key.tenant].disabled)
+        self._expiring = sorted(expiring, key=attrgetter("expires"), reverse=True)
+        if not self._knows_base_models and file.defaults.models is None:
+            message = (
+                "Without --upstream the sidecar can't tell a base model from an adapter. So a model that a tenant "
+                "lists is closed to tenants without a list, and every other model is open. Give --upstream, or name "
+                "the common models with `saltgate tenants defaults --models`."
+            )
+            closed = sorted(file.listed_models)
+            log("warning", "base_models_unknown", closed=closed[:_NAMES_IN_A_LINE], count=len(closed), message=message)
+        self.snapshot = pickle.dumps(file)
 
 
 def _read_at_rest(path: Path) -> bytes | None:

@@ -7,7 +7,7 @@ from time import perf_counter
 from extproc.isolation import rules
 from extproc.isolation.admission import MAX_BODY_BYTES, Admission
 from extproc.isolation.body import LazyBody, Unusual
-from extproc.isolation.decision import Answer, Decision
+from extproc.isolation.decision import Decision
 from extproc.isolation.salt import Secret
 from extproc.sidecar import tuning
 from extproc.sidecar.alarm import Alarm, TooSlow
@@ -25,20 +25,19 @@ _LANES = ((2 * _MIB, 2, 1.0), (8 * _MIB, 1, 2.0), (MAX_BODY_BYTES, 1, 3.0))
 
 
 class Scheduler:
-    def __init__(self, secret: Secret) -> None:
-        self._secret = secret
+    def __init__(self) -> None:
         self._alarm = Alarm(_LOOP_SECONDS)
         self._loop = Turns([None])
-        self._helpers = {size: [Helper(secret, seconds) for _ in range(count)] for size, count, seconds in _LANES}
+        self._helpers = {size: [Helper(seconds) for _ in range(count)] for size, count, seconds in _LANES}
         self._lanes = {size: Turns(helpers) for size, helpers in self._helpers.items()}
 
-    async def decide(self, content: bytes, admission: Admission) -> Decision | Answer:
+    async def decide(self, content: bytes, admission: Admission, secret: Secret) -> Decision:
         if len(content) <= _TRIVIAL_BYTES:
-            return rules.decide(content, admission, self._secret)
-        if _suits_the_loop(content) and (decision := await self._on_the_loop(content, admission)):
+            return rules.decide(content, admission, secret)
+        if _suits_the_loop(content) and (decision := await self._on_the_loop(content, admission, secret)):
             return decision
         lane = next(lane for size, lane in self._lanes.items() if len(content) <= size)
-        job = [content, admission]
+        job = [content, admission, secret]
         del content  # once it is sent, the helper's copy is enough
         helper = await lane.take(admission.identity.tenant)
         # A slow job is one that needs much memory, so the worker gives back what it has spare.
@@ -49,14 +48,14 @@ class Scheduler:
             timer.cancel()
             lane.give_back(admission.identity.tenant)
 
-    async def _on_the_loop(self, content: bytes, admission: Admission) -> Decision | Answer | None:
+    async def _on_the_loop(self, content: bytes, admission: Admission, secret: Secret) -> Decision | None:
         """None leaves the body to a helper."""
         await self._loop.take(admission.identity.tenant)
         started = perf_counter()
         try:
             with self._alarm if len(content) > _SHORT_BYTES else nullcontext():
                 check_complexity(content)
-                return rules.apply(LazyBody(content), admission, self._secret)
+                return rules.apply(LazyBody(content), admission, secret)
         except (Unusual, TooSlow):
             return None
         finally:

@@ -2,12 +2,15 @@
 
 import os
 import re
+import secrets
 from pathlib import Path
 
+from extproc.files import write_atomically
 from extproc.isolation.salt import Secret
 from extproc.problem import Problem
 
 VARIABLE = "CACHE_SALT_SECRET"
+DEFAULT_PATH = Path(".saltgate/secret")
 _REMEDY = "`openssl rand -hex 32` makes one."
 
 
@@ -17,16 +20,35 @@ def load_secret(file: Path | None) -> Secret:
         found.add(_parse(text, VARIABLE))
     if file:
         try:
-            found.add(_parse(file.read_text("utf-8-sig"), str(file)))
+            found.add(parse_file(file.read_bytes(), file))
         except OSError as error:
             raise Problem(f"The secret file can't be read: {error.strerror}. Check --secret-file.") from None
-        except UnicodeDecodeError:
-            raise Problem(f"The secret in {file} must be hex digits, saved as UTF-8. {_REMEDY}") from None
     if not found:
         raise Problem(f"There is no secret. Set {VARIABLE} or pass --secret-file. {_REMEDY}")
     if len(found) > 1:
         raise Problem(f"{VARIABLE} and --secret-file hold different secrets. Give only one.")
     return found.pop()
+
+
+def parse_file(content: bytes, path: Path) -> Secret:
+    try:
+        return _parse(content.decode("utf-8-sig"), str(path))
+    except UnicodeDecodeError:
+        raise Problem(f"The secret in {path} must be hex digits, saved as UTF-8. {_REMEDY}") from None
+
+
+def generate() -> str:
+    return secrets.token_hex(32) + "\n"
+
+
+def rotate(file: Path) -> Secret:
+    """The file must hold a secret already, so that a wrong path neither passes for a rotation nor loses a file."""
+    if os.environ.get(VARIABLE):
+        raise Problem(f"{VARIABLE} is set, so the secret comes from there. Change it, and restart the sidecar.")
+    load_secret(file)
+    text = generate()
+    write_atomically(file.resolve(), text.encode())
+    return Secret.from_hex(text)
 
 
 def _parse(text: str, origin: str) -> Secret:

@@ -11,14 +11,13 @@ import grpc
 import uvloop
 from grpc_health.v1 import health, health_pb2_grpc
 
-from extproc.isolation.identity import Tenants
 from extproc.sidecar import process, transport, tuning
 from extproc.sidecar.budget import Budget
 from extproc.sidecar.config import Config, Orders
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import die, flush, log, log_fault, take_over
 from extproc.sidecar.metrics import Metrics
-from extproc.sidecar.processor import Processor, Stream
+from extproc.sidecar.processor import Knowledge, Processor, Stream
 from extproc.sidecar.scheduler import Scheduler
 from extproc.tenants import collector_paused
 
@@ -47,14 +46,13 @@ def work(supervisor: socket.socket, config: Config, index: int) -> None:
 
 class Worker:
     def __init__(self, config: Config, index: int) -> None:
-        metrics = Metrics(config.secret, config.metrics_by_tenant)
+        metrics = Metrics(config.metrics_by_tenant)
         take_over(metrics.dropped_lines.inc)
         self.config = config
         self.address = config.addresses[index]
         self.processor = Processor(
             config.defaults,
-            Tenants(),
-            Scheduler(config.secret),
+            Scheduler(),
             Budget(config.upload_budget),
             Journal(metrics),
             config.engine_key,
@@ -81,9 +79,11 @@ class Worker:
 
     async def _obey(self, orders: Orders) -> None:
         """The first orders bring the tenants, so no request is served without them."""
+        catalog = self.processor.knowledge.catalog if self._server else None
+        with collector_paused():
+            tenants = pickle.loads(orders.tenants) if orders.tenants else self.processor.knowledge.tenants
+        self.processor.knowledge = Knowledge(orders.secret, tenants, orders.catalog or catalog)
         if orders.tenants:
-            with collector_paused():
-                tenants = self.processor.tenants = pickle.loads(orders.tenants)
             if self._server is None:
                 await self._listen()
                 log("info", "serving", listen=str(self.address), keys=len(tenants.keys))

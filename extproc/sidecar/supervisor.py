@@ -1,4 +1,4 @@
-"""`saltgate serve`. This process follows the tenants file, serves the metrics, and keeps the workers alive.
+"""`saltgate serve`. This process follows the files and vLLM's models, serves the metrics, and keeps the workers alive.
 
 Each worker has a socket of its own. Envoy keeps one connection a thread to an address, so on a shared socket most
 workers would get nothing.
@@ -9,23 +9,38 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
 
+from extproc.isolation.catalog import Catalog
 from extproc.problem import Problem
 from extproc.sidecar import log
 from extproc.sidecar.config import Config, Orders
+from extproc.sidecar.model_reader import ModelReader
 from extproc.sidecar.process import Process
-from extproc.sidecar.reload import TenantsFile
+from extproc.sidecar.reload import SecretFile, TenantsFile
+from extproc.upstream import Upstream
 
 _ASK_SECONDS = 0.1
 _UNHEALTHY_SECONDS = 2
 _HUNG_SECONDS = 10
 _START_SECONDS = 60
+_FIRST_LIST_SECONDS = 2
 
 
-def serve(config: Config) -> None:
+@dataclass(frozen=True)
+class Sources:
+    """All that changes while the sidecar runs."""
+
+    secret: SecretFile
+    tenants: TenantsFile
+    models: ModelReader
+
+
+def serve(config: Config, upstreams: Sequence[Upstream]) -> None:
+    secret = SecretFile(config.secret_file)
     for address in config.addresses:
         address.require_free("--listen")
     with ExitStack() as stack:
@@ -36,19 +51,22 @@ def serve(config: Config) -> None:
             parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-metrics-", dir=parent))
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        _supervise(config)
+        _supervise(config, secret, ModelReader(upstreams, config.engine_key))
 
 
-def _supervise(config: Config) -> None:
+def _supervise(config: Config, secret: SecretFile, models: ModelReader) -> None:
     from extproc.sidecar import admin
-    from extproc.sidecar.metrics import FileMetrics, Metrics
+    from extproc.sidecar.metrics import Metrics, StateMetrics
 
-    metrics = Metrics(config.secret, config.metrics_by_tenant)
+    metrics = Metrics(config.metrics_by_tenant)
     log.take_over(metrics.dropped_lines.inc)
-    tenants = TenantsFile(config.tenants_file, metrics.failed_reloads.inc)  # a broken file stops us here
-    if not config.tenants_file and config.defaults.tenant is None:
-        log.log("warning", "no_tenants_file", message="Without --tenants no API key is valid.")
-    keepers = [Keeper(config, index, tenants, metrics.replaced.inc) for index in range(len(config.addresses))]
+    # A broken file stops us here.
+    tenants = TenantsFile(config.tenants_file, metrics.failed_reloads.inc, knows_base_models=bool(models.catalog))
+    if tenants.is_missing and config.defaults.tenant is None:
+        log.log("warning", "no_tenants_file", message="No API key is valid until `saltgate keys add` has made one.")
+    models.start(patience=_FIRST_LIST_SECONDS)
+    sources = Sources(secret, tenants, models)
+    keepers = [Keeper(config, index, sources, metrics.replaced.inc) for index in range(len(config.addresses))]
 
     def stop(signum: int, _frame: object = None) -> None:
         for keeper in keepers:
@@ -60,9 +78,10 @@ def _supervise(config: Config) -> None:
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if config.admin:
-        registry = metrics.of_all_processes(FileMetrics(is_stale, tenants.next_expiries))
+        registry = metrics.of_all_processes(StateMetrics(secret, tenants, models, is_stale))
         admin.start(config.admin, registry, lambda: all(keeper.is_healthy for keeper in keepers))
-    threading.Thread(target=tenants.follow, daemon=True).start()
+    for file in (tenants, secret):
+        threading.Thread(target=file.follow, daemon=True).start()
     for keeper in keepers:
         keeper.start()
     while any(keeper.is_alive() for keeper in keepers):
@@ -76,13 +95,14 @@ def _supervise(config: Config) -> None:
 class Keeper(threading.Thread):
     """Keeps one worker alive and up to date. The worker answers from its event loop, so silence means that it hangs."""
 
-    def __init__(self, config: Config, index: int, tenants: TenantsFile, on_replace: Callable[[], None]) -> None:
+    def __init__(self, config: Config, index: int, sources: Sources, on_replace: Callable[[], None]) -> None:
         super().__init__(daemon=True)
         self._start_worker = partial(Process, "extproc.sidecar.server:work", config, index)
-        self._tenants = tenants
+        self._sources = sources
         self._on_replace = on_replace
         self._healthy_until = 0.0
         self._ever_served = False
+        self._delivered_catalog: Catalog | None = None
         self.delivered: bytes | None = None
         self.stop_signal: int | None = None
         self.problem: Problem | None = None
@@ -93,7 +113,7 @@ class Keeper(threading.Thread):
 
     def run(self) -> None:
         while not self.stop_signal and not self.problem:
-            worker, self.delivered = self._start_worker(), None
+            worker, self.delivered, self._delivered_catalog = self._start_worker(), None, None
             try:
                 while True:
                     self._give_orders(worker)
@@ -111,7 +131,13 @@ class Keeper(threading.Thread):
                 log.log("error", "worker_replaced", status=status, cause=cause)
 
     def _give_orders(self, worker: Process) -> None:
-        snapshot = self._tenants.snapshot
-        orders = Orders(None if snapshot is self.delivered else snapshot, self.stop_signal)
+        snapshot, catalog = self._sources.tenants.snapshot, self._sources.models.catalog
+        orders = Orders(
+            self._sources.secret.secret,
+            None if snapshot is self.delivered else snapshot,
+            None if catalog is self._delivered_catalog else catalog,
+            self.stop_signal,
+        )
         worker.call([orders], _HUNG_SECONDS if self.delivered else _START_SECONDS)
-        self.delivered, self._ever_served, self._healthy_until = snapshot, True, time.monotonic() + _UNHEALTHY_SECONDS
+        self.delivered, self._delivered_catalog = snapshot, catalog
+        self._ever_served, self._healthy_until = True, time.monotonic() + _UNHEALTHY_SECONDS

@@ -1,14 +1,16 @@
 """tests/cases/requests.jsonl, through a real Envoy over TLS."""
 
+import base64
 import json
 import re
 
 import pytest
 
-from tests.common import ROOT, salt_of
+from tests.common import KEYED, ROOT, salt_of
 from tests.envoy import raw
 from tests.people import KEYS
 
+TRAILER = base64.b64encode(bytes.fromhex(KEYED["trailer"]))
 CASES = [json.loads(line) for line in (ROOT / "tests/cases/requests.jsonl").read_text().splitlines()]
 
 
@@ -29,7 +31,7 @@ def test_the_client_and_the_engine_see_what_the_case_says(site, case):
         assert error.get("type") == ("error" if case["path"].startswith("/v1/messages") else None)
         return
     seen = site.engine.one()
-    got = json.loads(re.sub(rb',"uuid":"[0-9a-f]{64}"', b"", seen.body))  # our own
+    got = json.loads(re.sub(rb',"uuid":"[0-9a-f]{64}"', b"", seen.body).replace(TRAILER, b""))  # both are our own
     assert got.pop("cache_salt") == salt_of("v1|prod|tenant|acme")
     # As text, so that the order of keys and the type of numbers count.
     assert json.dumps(got) == json.dumps(json.loads(case.get("engine_gets", case["body"]).encode()))

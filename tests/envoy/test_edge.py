@@ -135,14 +135,14 @@ def logged(site, response):
     return line
 
 
-@pytest.mark.parametrize("path", ["/" + "a" * 9000, "/%2F" + "a" * 9000], ids=["by the sidecar", "by Envoy"])
+@pytest.mark.parametrize("path", ["/" + "a" * 9000, "/%00" + "a" * 9000], ids=["by the sidecar", "by Envoy"])
 def test_a_refusal_has_an_id_and_a_short_line_in_the_log(site, path):
     line = logged(site, raw.http1(site, "GET", path, {}))
     assert len(line["path"]) == 256
 
 
 def test_a_long_method_or_id_is_cut_short_in_the_log(site):
-    raw.http1(site, "GET", "/long-id%2F", {"x-request-id": "a" * 9000})
+    raw.http1(site, "GET", "/long-id%00", {"x-request-id": "a" * 9000})
     site.new_client(http2=True).request("A" * 9000, "/long-method")
     lines = eventually(lambda: (got := [e for e in site.events("envoy") if "/long-" in str(e["path"])])[1:] and got)
     assert max(len(json.dumps(line)) for line in lines) < 500

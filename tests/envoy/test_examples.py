@@ -234,7 +234,7 @@ def test_on_the_shared_listener_only_vllm_gets_errors_in_json(own_envoy):
 
 
 def test_two_models(own):
-    tenants = TENANTS.replace("  globex:\n", "  globex:\n    models: [small]\n")
+    tenants = TENANTS.replace("  globex:\n", "  globex:\n    models: [small]\n") + "defaults: {models: [small, large]}\n"
     own.state.tenants.write_text(tenants.replace("  clinic:\n", "  clinic:\n    audit: true\n"))
     replicas = [own.start_recorder() for _ in range(2)]
     config = example("two-models")

@@ -8,8 +8,8 @@ import pytest
 
 from extproc.local import certs
 from extproc.local.listener import EnvoyConfig
-from extproc.local.upstream import Upstream
-from tests.common import ROOT, eventually, salt_of
+from extproc.upstream import Upstream
+from tests.common import eventually
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
 from tests.site import Site
@@ -124,16 +124,6 @@ def test_conversations_spread_and_only_a_replicas_own_move_when_it_goes_or_comes
     site.engines[3].healthy = True
     eventually(lambda: 3 in places(site, 40))
     assert places(site, 160) == before
-
-
-def test_the_first_releases_listener_serves_a_fleet_in_turn(another):
-    config = EnvoyConfig((ROOT / "tests/cases/release-1/envoy.yaml").read_text())
-    site = start(another, [another.start_recorder() for _ in range(2)], config)
-    eventually(lambda: set(places(site, 2)) == {0, 1})
-    assert [site.post().status_code for _ in range(4)] == [200] * 4
-    assert [[seen.salt for seen in engine.take()] for engine in site.engines] == [
-        [salt_of("v1|prod|tenant|acme")] * 2
-    ] * 2
 
 
 def test_each_replica_gets_its_own_names_also_on_a_retry_and_no_error_names_one(another, tmp_path):

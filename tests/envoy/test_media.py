@@ -58,7 +58,7 @@ def before_a_stand_in(site, **settings):
 def scoped(tmp_path_factory):
     with Site(tmp_path_factory.mktemp("media")) as site:
         site.metrics = start(site)
-        yield before_a_stand_in(site)
+        yield before_a_stand_in(site, media="scoped")
 
 
 @pytest.mark.parametrize("path", PATHS)
@@ -80,9 +80,9 @@ def test_shared_media_leak(own_envoy):
         assert [misses(site, path, content, who) for who in ("acme", "globex")] == [1, 0]
 
 
-def test_strict_refuses_only_what_it_cannot_scope(own_envoy):
-    site = own_envoy.open(configured(media="strict"))
-    for path, content in ((MESSAGES, REMOTE), (CHAT, {"type": "prompt_embeds", "data": "AAAA"})):
+def test_by_default_only_what_cannot_be_scoped_is_refused(site):
+    remote = {"type": "input_image", "image_url": REMOTE["source"]["url"]}
+    for path, content in ((MESSAGES, REMOTE), (RESPONSES, remote)):
         reply = send(site, path, content)
         assert (reply.status_code, "can't be kept from other tenants" in reply.text) == (400, True)
     assert site.engine.take() == []

@@ -1,4 +1,4 @@
-"""A tenant's own list of models."""
+"""A tenant's own list of models, on a sidecar without --upstream."""
 
 import json
 
@@ -33,7 +33,9 @@ def test_a_tenant_reaches_only_its_models_on_every_endpoint(site, path):
     assert site.passed(path, {"model": "acme-lora"}).json["model"] == "acme-lora"
     assert site.refused(path, {"model": "globex-lora"}).status_code == 404
     assert site.refused(path, {}).status_code == 400
-    assert site.passed(path, {"model": "acme-lora"}, "globex")
+    assert site.refused(path, {"model": "acme-lora"}, "globex").status_code == 404
+    assert site.passed(path, {"model": "listed-by-nobody"}, "globex")
+    assert site.passed(path, {}, "globex")
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,13 @@ def test_the_sidecar_lists_a_tenants_models_itself(site):
     )
     assert [model.id for model in client.models.list()] == ["base", "acme-lora"]
     assert site.engine.take() == []
-    assert site.client.get("/v1/models", headers=bearer("globex")).json() == {"ok": True}
+
+
+def test_without_vllms_list_nobody_else_gets_it_and_the_log_names_what_is_closed(site):
+    reply = site.client.get("/v1/models", headers=bearer("globex"))
+    assert (reason(reply), "--upstream" in reply.text, site.engine.take()) == ((404, "closed_endpoint"), True, [])
+    (line,) = [line for line in site.events() if line["event"] == "base_models_unknown"]
+    assert line["closed"] == ["acme-lora", "base"]
 
 
 def test_no_client_sets_a_header_of_ours(site):

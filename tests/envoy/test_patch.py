@@ -147,9 +147,9 @@ def test_with_the_sidecar_down_nothing_reaches_vllm_and_each_gate_holds_alone(ba
             assert (complete(port)[0], base.engine.take()) == (403, [])
 
 
-def test_the_first_releases_config_keeps_its_salts_and_gains_affinity(base, own):
+def test_the_last_releases_config_keeps_its_salts(base, own):
     own.sidecar_addresses = base.sidecar_addresses
-    old = (ROOT / "tests/cases/release-1/envoy.yaml").read_text().replace("value: prod", "value: eu")
+    old = (ROOT / "tests/cases/last-release/envoy.yaml").read_text().replace("value: prod", "value: eu")
     site = own.open(EnvoyConfig(patched(old, cluster="vllm")))
     assert site.post().headers["x-cache-replica"] == str(site.engine.address)
     assert site.engine.one().salt == salt_of("v1|eu|tenant|acme")

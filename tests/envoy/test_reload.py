@@ -1,4 +1,4 @@
-"""Changes to the tenants file while requests flow."""
+"""Changes to the tenants file and the secret while requests flow."""
 
 import os
 from hashlib import sha256
@@ -6,12 +6,13 @@ from hashlib import sha256
 import httpx
 import pytest
 
-from extproc import keys
+from extproc import __version__, keys
+from extproc.address import Address
 from extproc.files import write_atomically
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port
-from tests.common import SALTGATE, eventually, salt_of
-from tests.envoy.test_metrics import scrape
+from tests.common import SALTGATE, SECRET, eventually, salt_of, saltgate
+from tests.envoy.test_metrics import scrape, start
 from tests.people import HASHES, TENANTS
 
 NEW = {"authorization": "Bearer new-key"}
@@ -85,3 +86,43 @@ def test_a_log_that_cant_be_written_changes_no_answer_and_stops_no_revocation(ow
     for who in ("acme", "globex"):
         keys.revoke(own.state.tenants, HASHES[who])
         eventually(lambda who=who: own.post(who=who).status_code == 401)
+
+
+def test_a_rotated_secret_takes_effect_also_in_helpers_and_a_broken_one_does_not(own):
+    metrics = start(own)
+    own.open()
+    costly = b'{"prompt": "%s", "a": NaN}' % (b"x" * 5000)
+    assert own.passed(body=costly).salt == salt_of("v1|prod|tenant|acme")
+    run = saltgate("secret", "rotate", "--secret-file", own.state.secret)
+    new = own.state.secret.read_text().strip()
+    assert (run.returncode, len(new), new in run.stdout + run.stderr + SECRET) == (0, 64, False)
+    eventually(lambda: own.passed().salt == salt_of("v1|prod|tenant|acme", new))
+    assert own.passed(body=costly).salt == salt_of("v1|prod|tenant|acme", new)
+    ((fingerprint,),) = scrape(metrics, "secret_info")
+    assert (fingerprint in run.stderr, scrape(metrics, "build_info")) == (True, {(__version__,): 1})
+
+    own.state.secret.write_text("not hex")
+    eventually(lambda: "secret_reload_failed" in own.log("sidecar"))
+    assert (own.passed().salt, scrape(metrics, "secret_stale")) == (salt_of("v1|prod|tenant|acme", new), {(): 1})
+
+
+def test_rotating_needs_the_file_that_is_in_force(tmp_path):
+    (notes := tmp_path / "notes").write_text("not a secret")
+    for path in (notes, tmp_path / "mistyped"):
+        assert saltgate("secret", "rotate", "--secret-file", path).returncode == 1
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["not a secret"]
+
+
+def test_serve_finds_the_files_that_the_commands_write_by_default(own, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / ".saltgate").mkdir()
+    (tmp_path / ".saltgate/secret").write_text(SECRET)
+    own.sidecar_addresses = [Address(str(own.sockets / "bare.sock"))]
+    own.start("sidecar", [*SALTGATE, "serve", "--listen", *own.sidecar_addresses], os.environ)
+    own.open()
+    headers = {"api-key": saltgate("keys", "add", "globex").stdout.strip()}
+    eventually(lambda: own.post(who=None, headers=headers).is_success)
+    seen = own.engine.one()
+    assert (seen.salt, "api-key" in seen.headers) == (salt_of("v1|prod|tenant|globex"), False)
+    assert saltgate("tenants", "set", "globex", "--disable").returncode == 0
+    eventually(lambda: own.post(who=None, headers=headers).status_code == 403)

@@ -16,7 +16,7 @@ from extproc.local.listener import EnvoyConfig
 from extproc.local.pinning import pin_responses
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 from tests.common import eventually
 from tests.envoy.test_up import add_key, running
 from tests.envoy.test_usage import OLDEST

@@ -10,7 +10,7 @@ from aiohttp import web
 from extproc.audit.verify.target import Target
 from extproc.local.listener import EnvoyConfig
 from extproc.local.standin.cache import ExternalTier, MemoryTier
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 from tests.common import ROOT
 from tests.envoy.audited import (
     MESSAGES,

@@ -6,6 +6,7 @@ from pathlib import Path
 from extproc import tenants
 from extproc.isolation import endpoints, rules
 from extproc.isolation.admission import admit
+from extproc.isolation.catalog import access_of
 from extproc.isolation.identity import identify
 from extproc.isolation.request import Request
 from extproc.isolation.salt import Secret
@@ -16,7 +17,9 @@ SECRET = Secret.from_hex(common.SECRET)
 TENANTS = tenants.parse(people.TENANTS, Path("tenants.yaml"))[0]
 
 
-def admission(path="/v1/chat/completions", who="acme", headers=None, known=TENANTS, has_body=True, **settings):
+def admission(
+    path="/v1/chat/completions", who="acme", headers=None, known=TENANTS, has_body=True, catalog=None, **settings
+):
     """A header's value is text, bytes, or a list of them."""
     given = {":method": "POST", ":path": path, "content-type": "application/json"}
     given |= (people.bearer(who) if who else {}) | (headers or {})
@@ -25,7 +28,8 @@ def admission(path="/v1/chat/completions", who="acme", headers=None, known=TENAN
     request = Request(raw, has_body)
     parsed = Settings().override((f"saltgate-{name.replace('_', '-')}", text) for name, text in settings.items())
     endpoint = endpoints.find(request, parsed.path_prefix, parsed.open)
-    return admit(request, endpoint, identify(request, known, parsed.tenant, parsed.user), parsed)
+    identity = identify(request, known, parsed.tenant, parsed.user)
+    return admit(request, endpoint, identity, access_of(identity, known, catalog), parsed)
 
 
 def rewritten(document, **how):

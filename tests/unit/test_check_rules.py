@@ -16,11 +16,11 @@ LEVELS = {
         no-gate gate-misplaced no-cluster-gate marker-not-received marker-forged
         header-not-stripped source-not-sent source-not-set unverified-identity
         path-rewrite reroute-after body-change-after marker-route-unused route-settings-ignored
-        connector-ignores-salt lmcache-mode key-namespace
+        connector-ignores-salt lmcache-mode key-namespace returns-address audio-in-video
     """,
     "unproven": """
         dynamic-config unknown-field unknown-filter unknown-gate unknown-source unknown-path unknown-cluster
-        unknown-connector unknown-lmcache-mode unknown-argument
+        unknown-connector unknown-lmcache-mode unknown-argument unscoped-media
     """,
     "warning": """
         scope-none route-wider shared-namespace closed-route not-loopback

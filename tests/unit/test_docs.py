@@ -4,12 +4,14 @@ import re
 
 import click
 import pytest
+from click.testing import CliRunner
 
+from extproc import __version__
 from extproc.cli import main
 from extproc.isolation.settings import PREFIX, SETTINGS
 from tests.common import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def anchors(page):
@@ -57,3 +59,9 @@ def test_the_reference_lists_exactly_the_settings():
 def test_operations_lists_exactly_the_alerts():
     listed = in_files(r"`(Saltgate\w+)`", "docs/operations.md")
     assert listed == in_files(r"alert: (\w+)", "deploy/prometheus/rules.yaml")
+
+
+def test_the_changelog_and_the_image_tags_name_this_release():
+    assert re.search(r"\n## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == __version__
+    assert in_files(r"saltgate(?::|, newTag: )(\d[\d.]*)", "deploy/**/*.yaml") == {__version__}
+    assert CliRunner().invoke(main, ["--version"]).stdout.split()[-1] == __version__

@@ -43,12 +43,12 @@ def sent(part, **how):
     return rewritten({"messages": [{"role": "user", "content": [part]}]}, **how)["messages"][0]["content"][0]
 
 
-def unscoped(part, **how):
-    """How many parts pass unscoped. Under `strict`, the same request must be refused."""
-    content = json.dumps({"messages": [{"content": [part]}]}).encode()
+def unscoped(*parts, **how):
+    """How many parts pass unscoped under `scoped`. By default, the same request must be refused."""
+    content = json.dumps({"messages": [{"content": parts}]}).encode()
     with pytest.raises(Refusal, match="unscoped_media"):
-        decide(content, admission(media="strict", **how), SECRET)
-    return decide(content, admission(**how), SECRET).unscoped_media
+        decide(content, admission(**how), SECRET)
+    return decide(content, admission(media="scoped", **how), SECRET).unscoped_media
 
 
 @pytest.mark.parametrize("case", KEYED["parts"], ids=lambda case: case["part"]["type"])
@@ -58,7 +58,7 @@ def test_the_pinned_media_ids_never_change(case):
 
 @pytest.mark.parametrize("part", SHAPES, ids=str)
 def test_inline_media_get_one_id_within_a_scope_and_another_outside_it(part):
-    first = sent(part, media="strict")
+    first = sent(part)
     assert first == sent(part, who="alice") == part | {"uuid": first["uuid"]}
     others = [sent(part, who="globex"), sent(part, headers={"x-cache-session": "s"})]
     others += [sent(json.loads(json.dumps(part).replace("AA", "BB"))), *(sent(part, scope="request") for _ in "ab")]
@@ -91,8 +91,30 @@ def test_what_is_no_media_gains_no_id(part):
 def test_an_id_never_makes_vllm_read_a_part_as_something_else():
     audio = {"type": "audio_url", "audio_url": {"url": DATA}}
     assert sent(audio | {"image_url": None}) == sent(audio)
-    assert sent(both := audio | {"image_url": DATA}) == both
-    assert unscoped(both) == unscoped({"type": "prompt_embeds", "data": "AA"}) == 1
+    assert sent(both := audio | {"image_url": DATA}, media="scoped") == both
+    assert unscoped(both) == 1
+
+
+def test_prompt_embeds_pass_alone_and_are_refused_beside_other_media():
+    embeds = {"type": "prompt_embeds", "data": "AA"}
+    assert sent(embeds) == embeds
+    assert unscoped(embeds, IMAGE) == unscoped(IMAGE, {"prompt_embeds": "AA"}) == 1
+    with pytest.raises(Refusal, match="unscoped_media"):
+        rewritten({"messages": [{"content": [embeds]}, {"content": [IMAGE]}]})
+
+
+@pytest.mark.parametrize("kind", [{}, {"type": "audio_embeds"}, {"type": "video_embeds"}, {"uuid": "u"}], ids=str)
+def test_two_kinds_of_embeddings_in_one_part_are_refused(kind):
+    assert unscoped({"audio_embeds": "AA", "video_embeds": "BB"} | kind) == 1
+
+
+@pytest.mark.parametrize("wrap", [str, lambda url: {"url": url}], ids=["text", "object"])
+def test_on_responses_an_image_gets_the_trailer_as_well_as_its_uuid(wrap):
+    part = {"type": "input_image", "image_url": wrap(DATA)}
+    trailed = "data:image/png;base64," + base64.b64encode(bytes(3) + bytes.fromhex(KEYED["trailer"])).decode()
+    assert sent(part, path="/v1/responses") == part | {"image_url": wrap(trailed), "uuid": KEYED["parts"][0]["uuid"]}
+    assert unscoped(part | {"image_url": wrap("https://example.com/a.png")}, path="/v1/responses") == 1
+    assert sent({"type": "input_image", "image_url": None, "uuid": "u"}, path="/v1/responses")["image_url"] is None
 
 
 @pytest.mark.parametrize("how", [{"media": "shared"}, {"scope": "none", "media": "strict"}])
@@ -114,7 +136,7 @@ def block(kind, width=8):
 
 
 @pytest.mark.parametrize("width", [8, 9, 10, 11])
-@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "WEBP"])
+@pytest.mark.parametrize("kind", ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF", "AVIF"])
 def test_a_trailer_changes_the_bytes_and_no_pixel(kind, width):
     part = block(kind, width)
     before, after = (
@@ -137,12 +159,12 @@ def test_a_data_url_in_a_tools_result_gets_the_trailer_too():
 
 @pytest.mark.parametrize(
     "source",
-    [{"type": "url", "url": "https://a/,/9j/"}, block("BMP")["source"], {"data": "/9j/A"}, {"data": "/9j/AAé="}, {}],
-    ids=["URL", "BMP", "cut short", "not base64", "empty"],
+    [{"type": "url", "url": "https://a/,/9j/"}, {"data": ""}, {"data": "/9j/A"}, {"data": "/9j/AAé="}, {}],
+    ids=["URL", "no data", "cut short", "not base64", "empty"],
 )
 def test_on_messages_what_cant_take_a_trailer_is_counted_or_refused(source):
     part = {"type": "image", "source": source}
-    assert (sent(part, path="/v1/messages"), unscoped(part, path="/v1/messages")) == (part, 1)
+    assert (sent(part, path="/v1/messages", media="scoped"), unscoped(part, path="/v1/messages")) == (part, 1)
 
 
 PLACES = [
@@ -164,8 +186,9 @@ def test_both_paths_find_every_shape_in_every_place_however_it_is_spelled(data, 
     path, around = place
     content = data.draw(spelled(around(shape | uuid))).encode()
     assert took_fast_path(content, admission(path))
-    ours = sent(shape | uuid)["uuid"]
-    assert json.loads(decide(content, admission(path), SECRET).body).items() >= around(shape | {"uuid": ours}).items()
+    ours = sent(shape | uuid, path=path)
+    assert ours["uuid"] == sent(shape | uuid)["uuid"]
+    assert json.loads(decide(content, admission(path), SECRET).body).items() >= around(ours).items()
 
 
 odd = st.sampled_from(
@@ -181,7 +204,7 @@ odd = st.sampled_from(
 def test_no_mix_of_keys_parts_the_two_paths_or_keeps_a_clients_uuid(part, path):
     with mock.patch("secrets.token_hex", return_value="0" * 64):
         assert took_fast_path(json.dumps({"messages": [{"content": [part]}]}).encode(), admission(path))
-    assert len(sent(part, path=path).get("uuid", "0" * 64)) == 64
+    assert len(sent(part, path=path, media="scoped").get("uuid", "0" * 64)) == 64
 
 
 def test_the_id_is_keyed_on_the_salt():

@@ -14,7 +14,7 @@ from extproc.patch.splice import written
 from tests.common import ROOT
 from tests.patch import CLAIM, NAMES, checked, invoke, original, patched, refusal
 
-RELEASE = ROOT / "tests/cases/release-1"
+RELEASE = ROOT / "tests/cases/last-release"
 PLAIN = original("plain.yaml")
 ROUTE, WIKI = "{ cluster: llm }", "{ cluster: wiki }"
 
@@ -149,8 +149,8 @@ def test_what_stays_unproven_is_told_and_another_ext_proc_keeps_its_name():
 
 
 @pytest.mark.parametrize("path", sorted(RELEASE.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_a_config_of_the_first_release_is_brought_up_to_date_with_its_settings(path, tmp_path):
-    before, flags = path.read_text(), ["--cluster", "vllm-large"] * (path.stem == "two-models")
+def test_a_config_of_the_last_release_is_brought_up_to_date_with_its_settings(path, tmp_path):
+    before, flags = path.read_text(), []
     after = patched(before, *flags, cluster="vllm")
     assert values(after, r"[\w-]+") == values(before, r"[\w-]+")
     result = checked(after, tmp_path)

@@ -13,7 +13,7 @@ from extproc.sidecar.budget import Budget
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import flush
 from extproc.sidecar.metrics import Metrics
-from extproc.sidecar.processor import Processor
+from extproc.sidecar.processor import Knowledge, Processor
 from extproc.sidecar.scheduler import Scheduler
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
@@ -25,7 +25,7 @@ SERVICE = wire.DESCRIPTOR.services_by_name["ExternalProcessor"]
 
 class SynchronousServicer:
     def __init__(self):
-        self.scheduler = Scheduler(SECRET)
+        self.scheduler = Scheduler()
 
     def Process(self, requests, context):
         replies = []
@@ -41,7 +41,8 @@ class SynchronousServicer:
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
         budget = Budget(2**25)
-        processor = Processor(Settings(), TENANTS, self.scheduler, budget, Journal(Metrics(SECRET)))
+        processor = Processor(Settings(), self.scheduler, budget, Journal(Metrics()))
+        processor.knowledge = Knowledge(SECRET, TENANTS, None)
         last_reply = asyncio.run(processor.process(Stream()))
         assert not (budget._small or budget._large)  # however the call ended, all that it reserved is free again
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]

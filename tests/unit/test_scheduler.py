@@ -31,11 +31,11 @@ def each_job_is_slow(monkeypatch):
 @pytest.mark.parametrize("content", [MEDIUM, b'{"data":1,' + MEDIUM[1:]], ids=["rewritten", "refused"])
 def test_a_tenant_with_many_slow_bodies_lets_another_through(each_job_is_slow, content):
     async def run():
-        subject, finished = scheduler.Scheduler(SECRET), []
+        subject, finished = scheduler.Scheduler(), []
 
         async def send(who):
             try:
-                await subject.decide(content, admission("/pooling", who))
+                await subject.decide(content, admission("/pooling", who), SECRET)
             finally:
                 finished.append(who)
 
@@ -59,9 +59,9 @@ def test_a_tenant_with_many_slow_bodies_lets_another_through(each_job_is_slow, c
 )
 def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, needs_the_helper):
     async def run():
-        subject = scheduler.Scheduler(SECRET)
+        subject = scheduler.Scheduler()
         try:
-            rewritten = await subject.decide(json.dumps(members, ensure_ascii=False).encode(), admission())
+            rewritten = await subject.decide(json.dumps(members, ensure_ascii=False).encode(), admission(), SECRET)
             return rewritten.body, bool(multiprocessing.active_children())
         finally:
             subject.close()
@@ -79,9 +79,9 @@ def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatc
     )  # in this process only, and it sets no salt
 
     async def run():
-        subject = scheduler.Scheduler(SECRET)
+        subject = scheduler.Scheduler()
         try:
-            return await subject.decide(MEDIUM, admission())
+            return await subject.decide(MEDIUM, admission(), SECRET)
         finally:
             subject.close()
 
@@ -96,12 +96,12 @@ def with_a_scheduler(test):
     """Runs a coroutine on a scheduler that has one helper running."""
 
     async def run():
-        subject = scheduler.Scheduler(SECRET)
+        subject = scheduler.Scheduler()
         try:
-            await subject.decide(ODD, admission())
+            await subject.decide(ODD, admission(), SECRET)
             (process,) = multiprocessing.active_children()
             await test(subject, process)
-            assert (await subject.decide(ODD, admission())).marker["admitted"]
+            assert (await subject.decide(ODD, admission(), SECRET)).marker["admitted"]
         finally:
             subject.close()
 
@@ -113,7 +113,7 @@ def test_a_job_past_its_cpu_time_is_refused(monkeypatch):
 
     async def test(subject, _):
         with pytest.raises(Refusal, match="too long to parse"):
-            await subject.decide(COSTLY, admission())
+            await subject.decide(COSTLY, admission(), SECRET)
 
     with_a_scheduler(test)
 
@@ -131,7 +131,7 @@ def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
         os.kill(process.pid, signal.SIGSTOP)
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
             patch.setattr(helper, "_HUNG_SECONDS", 0.2)
-            await subject.decide(ODD, admission())
+            await subject.decide(ODD, admission(), SECRET)
         assert process.exitcode == -signal.SIGKILL
 
     with_a_scheduler(test)
@@ -140,10 +140,11 @@ def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
 def test_a_stuck_job_holds_up_neither_another_tenant_nor_another_size():
     async def test(subject, process):
         os.kill(process.pid, signal.SIGSTOP)
-        stuck = asyncio.create_task(subject.decide(ODD, admission()))
+        stuck = asyncio.create_task(subject.decide(ODD, admission(), SECRET))
         await asyncio.sleep(0)
         await asyncio.gather(
-            subject.decide(ODD, admission(who="globex")), subject.decide(ODD + b" " * 2**21, admission())
+            subject.decide(ODD, admission(who="globex"), SECRET),
+            subject.decide(ODD + b" " * 2**21, admission(), SECRET),
         )
         assert process.is_alive()
         os.kill(process.pid, signal.SIGCONT)
@@ -158,7 +159,7 @@ def test_abandoned_work_is_dropped_if_it_waits_and_stays_in_the_budget_while_it_
 
         async def send():
             async with budget.reserved("acme", len(ODD)):
-                await subject.decide(ODD, admission())
+                await subject.decide(ODD, admission(), SECRET)
 
         os.kill(process.pid, signal.SIGSTOP)
         running, waiting = (asyncio.create_task(send()) for _ in range(2))

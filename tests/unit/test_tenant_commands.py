@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from extproc import keys, tenants
 from extproc.cli import main
-from extproc.isolation.identity import Policy
+from extproc.isolation.identity import Defaults, Key, Policy, key_hash
 from extproc.isolation.scope import Scope
 from tests.unit.test_keys import LAYOUTS as KEY_LAYOUTS
 from tests.unit.test_keys import LINE_END
@@ -78,11 +78,12 @@ def test_set_says_what_is_new_and_takes_no_scope_from_the_environment(run, path)
         (["set", "b", "--disable"], "by hand"),
         (["set", "a", "--scope", "tenant"], "by hand"),
         (["rotate", "c"], "has no tenant 'c'"),
+        (["set", "c", "--disable"], "has no tenant 'c'"),
         (["set", "a", "--models", "x,,y"], "must not be empty"),
         (["set", "a", "--scope", "users"], "must be one of"),
         (["set", keys.generate()], "is an API key"),
     ],
-    ids=["alias", "anchor", "unknown", "empty model", "bad scope", "key"],
+    ids=["alias", "anchor", "unknown", "mistyped", "empty model", "bad scope", "key"],
 )
 def test_a_refused_change_leaves_the_file(run, path, arguments, cause):
     path.write_text(text := "version: 1\ntenants:\n  a: &strict {scope: user}\n  b: *strict\n")
@@ -93,9 +94,45 @@ def test_a_refused_change_leaves_the_file(run, path, arguments, cause):
 def test_list(run, path):
     path.write_text(LAYOUTS["block"] + "  third: {models: [a, b], epoch: 2, audit: true}\n")
     assert run("list").stdout.splitlines() == [
-        "acme\tuser\t0\tall\tactive\t2\t-",
-        "other\t-\t0\tall\tdisabled\t0\t-",
+        "acme\tuser\t0\tcommon\tactive\t2\t-",
+        "other\t-\t0\tcommon\tdisabled\t0\t-",
         "third\t-\t2\ta,b\tactive\t0\taudit",
     ]
     third = {"tenant": "third", "scope": None, "epoch": 2, "models": ["a", "b"], "state": "active", "keys": 0}
     assert json.loads(run("list", "--json").stdout)[2] == third | {"audit": True}
+
+
+def test_disabling_makes_no_file_and_adds_a_tenant_only_when_told(run, path):
+    assert (run("set", "globx", "--disable").exit_code, path.exists()) == (1, False)
+    assert run("set", "globx", "--disable", "--add").exit_code == 0
+    assert tenants.load(path).policies == {"globx": Policy(disabled=True)}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_defaults_change_their_block_and_outlast_other_edits(run, path, layout):
+    path.write_text(LAYOUTS[layout])
+    before = tenants.load(path)
+
+    def after(*arguments):
+        result = run("defaults", *arguments)
+        assert result.exit_code == 0, result.stderr
+        return tenants.load(path).defaults
+
+    flags = ("--models", "a,b", "--scope", "user", "--unlisted", "refuse")
+    assert after(*flags) == Defaults(("a", "b"), Scope.user, "refuse")
+    assert (tenants.load(path).policies, tenants.load(path).keys) == (before.policies, before.keys)
+    assert run("set", "new", "--audit").exit_code == 0
+    keys.add(path, "a-key", Key("newer"))
+    keys.revoke(path, key_hash(b"a-key"))
+    assert after("--models", "all") == Defaults("all", Scope.user, "refuse")
+    assert after("--base-models", "--unlisted", "admit") == Defaults(None, Scope.user)
+    assert run("defaults").stdout == "models: vLLM's base models\nscope: user\nunlisted: admit\n"
+
+
+@pytest.mark.parametrize(
+    ("block", "cause"),
+    [("{unlisted: Refuse}", "admit or refuse"), ("{models: ALL}", "must be a list"), ("{epoch: 1}", "unknown field")],
+)
+def test_a_doubtful_default_is_refused_with_its_line(run, path, block, cause):
+    path.write_text(f"version: 1\ndefaults: {block}\ntenants:\n")
+    assert re.search(f"line 2: .*{cause}", run("list").stderr)

@@ -1,25 +1,12 @@
 # Two models on two clusters, chosen by the body's `model` as saltgate read it, which is as vLLM reads it.
 # Envoy matches the routes twice: before saltgate, for saltgate's settings, and after it, for the cluster.
 # So a route that matches on the marker can't have settings of its own. Both clusters have the gate.
+# Give `saltgate serve` an --upstream for each cluster, so that it can list the models of both.
 # /healthz looks at the cluster vllm alone, so that the large model's outage doesn't take the small one out of service.
 
 - before: "processing_mode:"
   text: |
     route_cache_action: CLEAR  # match the routes again once the marker is set
-- before: "- match: {prefix: /}"
-  text: |
-    # Each cluster knows only its own models, so the list stands here. It comes after the gate, so it needs
-    # a key. A tenant with `models` gets its own list from saltgate instead.
-    - match: {path: /v1/models}
-      direct_response:
-        status: 200
-        body:
-          inline_string: |  # EDIT
-            {"object": "list", "data": [
-              {"id": "small", "object": "model", "created": 0, "owned_by": "vllm"},
-              {"id": "large", "object": "model", "created": 0, "owned_by": "vllm"}]}
-      response_headers_to_add:
-        - {header: {key: content-type, value: application/json}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}
 - before: "- match: {prefix: /}"
   copy: "- match: {prefix: /}"
   substitute:

@@ -69,6 +69,13 @@ TRANSFER_PROXY = rule(
     "This connector moves one request's blocks, steered by a proxy that check can't see.",
     "Put that proxy after saltgate, and run `saltgate verify` to see that it passes the salt on.",
 )
+RETURNS_ADDRESS = rule(
+    "returns-address",
+    ERROR,
+    "With bidirectional_kv_xfer, a request that saltgate keeps out of external caches pins its blocks, and its reply "
+    "gives the client an internal host, a port and block ids.",
+    "Turn bidirectional_kv_xfer off.",
+)
 KEY_NAMESPACE = rule(
     "key-namespace", ERROR, "The connector takes text of at most 64 bytes as key_namespace.", "Shorten it."
 )
@@ -95,6 +102,8 @@ def check(connector: Connector, ways: Sequence[Way]) -> Iterator[Finding]:
         yield UNKNOWN_CONNECTOR.at(place)
     elif name in _ONLY_TRANSFER:
         yield TRANSFER_PROXY.at(place)
+    if name.startswith("Nixl") and extra.get("bidirectional_kv_xfer"):
+        yield RETURNS_ADDRESS.at(place)
     if name in _NEED_THE_TAG:
         yield from _lmcache_v1(connector, ways, place)
     namespace = extra.get("key_namespace") or ""

@@ -24,8 +24,8 @@ PATH_NORMALIZATION = rule(
     "path-normalization",
     WARNING,
     "Paths pass as typed, so Envoy's routes and vLLM can read one path differently.",
-    "On a listener for vLLM alone, set normalize_path, merge_slashes and path_with_escaped_slashes_action: "
-    "REJECT_REQUEST. On a shared listener leave them, because they change the other applications' paths too: "
+    "On a listener for vLLM alone, set normalize_path and merge_slashes. "
+    "On a shared listener leave them, because they change the other applications' paths too: "
     "saltgate refuses each path that it doesn't know letter for letter.",
 )
 NO_RETRY = rule(
@@ -43,8 +43,7 @@ def _calls(way: Way) -> Iterator[Finding]:
     idle = manager.stream_idle_timeout if action.idle_timeout is None else action.idle_timeout
     if any(limit is None or timedelta() < limit < _LONG_GENERATION for limit in (action.timeout, idle)):
         yield RESPONSE_TIMEOUT.at(action)
-    escaped_slashes_pass = manager.path_with_escaped_slashes_action != "REJECT_REQUEST"
-    if not manager.normalize_path or not manager.merge_slashes or escaped_slashes_pass:
+    if not manager.normalize_path or not manager.merge_slashes:
         yield PATH_NORMALIZATION.at(manager)
     if not way.service.retry_policy:
         yield NO_RETRY.at(way.service)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from extproc.audit.check import connector
 from extproc.audit.check.command import Command
-from extproc.audit.check.rules import UNPROVEN, WARNING, Finding, rule
+from extproc.audit.check.rules import ERROR, UNPROVEN, WARNING, Finding, rule
 
 
 def connectors(command: Command) -> list[connector.Connector]:
@@ -14,7 +14,9 @@ def connectors(command: Command) -> list[connector.Connector]:
 
 
 def check(command: Command) -> list[Finding]:
-    return [finding for judge in (_unread, _prefix_cache, _lesser_caches) for finding in judge(command)]
+    return [
+        finding for judge in (_unread, _prefix_cache, _lesser_caches, _sound_of_videos) for finding in judge(command)
+    ]
 
 
 def _place(word: str) -> str:
@@ -99,3 +101,20 @@ def _lesser_caches(command: Command) -> Iterator[Finding]:
         methods = (each.get("method"), each.get("model"), *command.values("--spec-method"))
         if "suffix" in methods and each.get("suffix_decoding_max_cached_requests") != 0:
             yield SUFFIX_CORPUS.at(_place("--speculative-config"))
+
+
+AUDIO_IN_VIDEO = rule(
+    "audio-in-video",
+    ERROR,
+    "From vLLM 0.35, a video and its sound share the uuid that saltgate gives them, so the model gets the video's "
+    "tensors for its sound.",
+    """Add --media-io-kwargs '{"video": {"num_frames": 32}}', or any option for video. vLLM then parts them.""",
+)
+
+
+def _sound_of_videos(command: Command) -> Iterator[Finding]:
+    switches = ("use_audio_in_video", "load_audio_from_video")
+    takes_sound = any(kwargs.get(name) for kwargs in command.objects("--mm-processor-kwargs") for name in switches)
+    options = command.objects("--media-io-kwargs")
+    if takes_sound and not (options and all(kwargs.get("video") or kwargs.get("audio") for kwargs in options)):
+        yield AUDIO_IN_VIDEO.at(_place("--mm-processor-kwargs"))

@@ -11,11 +11,12 @@ from extproc.audit.check.matching import NAMESPACE
 from extproc.audit.check.rules import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.audit.check.view import View
 from extproc.audit.check.ways import Filter, Way, anywhere, upstream_filters
+from extproc.isolation.headers import STEERING
 
 # These say where a request goes, what its body is, and what the client asked of the cache.
 _READ_BY_SALTGATE = re.compile(":.*|host|content-.*|transfer-encoding|x-cache-.*")
 # In some engines and routers these outrank the body's salt, or name another host.
-_READ_BY_ENGINES = re.compile(_READ_BY_SALTGATE.pattern + "|x-tenant-id|x-prefiller-.*|x-data-parallel-.*|upgrade")
+_READ_BY_ENGINES = re.compile(_READ_BY_SALTGATE.pattern + "|" + STEERING.pattern)
 
 UNKNOWN_FILTER = rule(
     "unknown-filter",

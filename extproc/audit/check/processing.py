@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from extproc.audit.check.matching import NAMESPACE, takes_all_under
 from extproc.audit.check.neighbours import UNKNOWN_FILTER
-from extproc.audit.check.rules import ERROR, WARNING, Finding, rule
+from extproc.audit.check.rules import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.audit.check.ways import Way
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
@@ -98,6 +98,14 @@ SCOPE_NONE = rule(
 )
 
 
+UNSCOPED_MEDIA = rule(
+    "unscoped-media",
+    UNPROVEN,
+    "Media can reach vLLM unscoped, so a fast reply can show that someone has sent that file.",
+    "Remove saltgate-media, or set it to strict. If no tenant's media are private, --accept it.",
+)
+
+
 def settings(way: Way) -> Iterator[Finding]:
     for layer in way.setting_layers:
         for entry in layer:
@@ -113,6 +121,8 @@ def settings(way: Way) -> Iterator[Finding]:
         yield ROUTE_WIDER.at(way.first_route)
     elif way.settings().scope is Scope.none:
         yield SCOPE_NONE.at(way.service)
+    if way.settings().media != "strict":
+        yield UNSCOPED_MEDIA.at(way.first_route, f"saltgate-media is {way.settings().media}.")
 
 
 NOT_ENFORCED = rule(

@@ -10,7 +10,7 @@ _GATE = """
       if marker == nil or marker.admitted ~= true then handle:respond({[":status"] = "403"}, "") end
     end
 """
-# These have no envoy_on_request. Keep a digest when its script changes: operators still run the old one.
+# These have no envoy_on_request.
 _ON_REPLIES = {
     "cd55de7d9cf29e052375c9e116444888a7c1c0189237bd0768346ca9abb673f8",  # saltgate.whole_refusal in envoy/envoy.yaml
     "308c6dac375a016871904693547e566e4fde38c3942bc9f15027397bde104eae",  # saltgate.usage in local/usage.yaml

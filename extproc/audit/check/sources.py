@@ -8,9 +8,8 @@ from extproc.audit.check.effects import Effects
 from extproc.audit.check.rules import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.audit.check.view import View
 from extproc.audit.check.ways import Way
-from extproc.isolation.identity import Source
+from extproc.isolation.identity import KEY_HEADERS, Source
 
-_CREDENTIALS = ("authorization", "x-api-key")
 _CERTIFICATE = (
     "uri_san_peer_certificate",
     "dns_san_peer_certificate",
@@ -47,7 +46,7 @@ UNKNOWN_SOURCE = rule(
 def writes(way: Way, where: View, does: Effects) -> Iterator[Finding]:
     """For something that runs before saltgate. Only an authenticator may write what saltgate takes an identity from."""
     settings = way.settings()
-    trusted = [] if settings.tenant else [Source("header", (name,)) for name in _CREDENTIALS]
+    trusted = [] if settings.tenant else [Source("header", (name,)) for name in KEY_HEADERS]
     for source in filter(None, (*trusted, settings.tenant, settings.user)):
         if source.names[0] in {"header": does.sets, "metadata": does.namespaces}.get(source.kind, ()):
             yield UNKNOWN_SOURCE.at(where, f"This writes {source.names[0]}, which saltgate trusts.")

@@ -5,7 +5,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from datetime import datetime
 from importlib import resources
-from importlib.metadata import version
 
 import jinja2
 import matplotlib
@@ -60,7 +59,6 @@ def render(result: Result) -> str:
             plotted=_MOST_PLOTS,
             svg=_svg(dict(list(timed.items())[:_MOST_PLOTS])) if timed else "",
             judge=judge,
-            version=version("saltgate"),
         )
     )
 

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from extproc import __version__
+
 
 class Verdict(StrEnum):
     ISOLATED = "isolated"
@@ -78,6 +80,7 @@ class Result:
     strict: bool
     stated_replicas: int | None = None
     """The operator's word, from --replicas."""
+    version: str = __version__
 
 
 def overall(cache: Iterable[Check], exposure: Iterable[Check], unaccepted: Sequence[str] = ()) -> Verdict:

@@ -6,8 +6,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
-from extproc.local.standin.engine import MODEL
-
 Json = dict[str, Any]
 
 
@@ -18,7 +16,8 @@ class Reply(ABC):
     """The last one is required."""
     ends_with_done = False
 
-    def __init__(self, request: Json, prompt_tokens: int) -> None:
+    def __init__(self, request: Json, model: str, prompt_tokens: int) -> None:
+        self.model = model
         self.request = request
         self.prompt_tokens = prompt_tokens
         self.cached: int | None = None
@@ -69,7 +68,7 @@ class Completion(Reply):
             "id": f"cmpl-{self.id}",
             "object": kind,
             "created": int(time.time()),
-            "model": MODEL,
+            "model": self.model,
             "choices": [choice],
         }
 
@@ -125,7 +124,7 @@ class Response(Reply):
 
     def head(self, status: str) -> Json:
         """The response without its output."""
-        head = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "model": MODEL}
+        head = {"id": self.response_id, "object": "response", "created_at": int(time.time()), "model": self.model}
         return head | {"status": status, "output": [], "tools": [], "tool_choice": "none", "parallel_tool_calls": True}
 
     def _item(self, status: str, content: list[Json]) -> Json:
@@ -149,7 +148,7 @@ class Message(Reply):
         usage = {"input_tokens": self.prompt_tokens - (self.cached or 0), "output_tokens": len(self.words)}
         if self.cached is not None:
             usage["cache_read_input_tokens"] = self.cached
-        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": MODEL}
+        head = {"id": f"msg_{self.id}", "type": "message", "role": "assistant", "model": self.model}
         return head | {"content": [{"type": "text", "text": self.text}], "stop_reason": "max_tokens", "usage": usage}
 
     def opening(self) -> Iterator[Json]:

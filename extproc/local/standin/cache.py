@@ -18,12 +18,13 @@ def tokenize(text: str) -> list[str]:
     return re.findall(r"\w{1,8}|[^\w\s]", text)
 
 
-def block_hashes(tokens: Sequence[str], salt: str | None) -> list[str]:
+def block_hashes(tokens: Sequence[str], salt: str | None, adapter: str | None = None) -> list[str]:
     """Whole blocks only, and never the last token, which the engine must compute to go on."""
     hashes: list[str] = []
     for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
         parent = hashes[-1] if hashes else {"salt": salt}
-        hashes.append(hashlib.sha256(json.dumps([parent, tokens[start : start + BLOCK_TOKENS]]).encode()).hexdigest())
+        key = [parent, tokens[start : start + BLOCK_TOKENS], *filter(None, [adapter])]
+        hashes.append(hashlib.sha256(json.dumps(key).encode()).hexdigest())
     return hashes
 
 

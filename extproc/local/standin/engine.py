@@ -23,6 +23,7 @@ class Job:
     stream: bool
     xkv_store: bool = True
     media: tuple[Medium, ...] = ()
+    adapter: str | None = None
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Engine:
     media: MemoryTier = field(default_factory=MemoryTier)
     stores_responses: bool = False
     responses: ResponseStore = field(default_factory=ResponseStore)
+    model: str = MODEL
+    adapters: tuple[str, ...] = ()
 
     async def spend(self, seconds: float) -> None:
         """Every cost passes here, so a subclass can put it on a clock of its own."""
@@ -58,7 +61,7 @@ class Engine:
 
     def tiers(self, job: Job) -> list[tuple[MemoryTier | ExternalTier, list[str]]]:
         """The tiers that the job may use, each with the hashes that its blocks have there."""
-        hashes = block_hashes(job.tokens, job.salt)
+        hashes = block_hashes(job.tokens, job.salt, job.adapter)
         if self.external and job.xkv_store and (job.salt or not self.external.require_cache_salt):
             return [(self.memory, hashes), (self.external, hashes)]
         return [(self.memory, hashes)]

@@ -13,7 +13,7 @@ from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 from extproc.local.standin.apis import APIS, Json, Reply, Response
 from extproc.local.standin.cache import tokenize
-from extproc.local.standin.engine import MAX_TOKENS, MODEL, Engine, Job
+from extproc.local.standin.engine import MAX_TOKENS, Engine, Job
 from extproc.local.standin.media import Medium, take_media
 from extproc.local.standin.store import Stored
 
@@ -28,8 +28,13 @@ def make_app(engine: Engine) -> web.Application:
         return web.Response()
 
     async def models(_: web.Request) -> web.Response:
-        model = {"id": MODEL, "object": "model", "created": 0, "owned_by": "saltgate"}
-        return web.json_response({"object": "list", "data": [model]})
+        facts = {"object": "model", "created": 0, "owned_by": "saltgate"}
+        base = {"id": engine.model, **facts, "root": engine.model, "parent": None, "max_model_len": MAX_TOKENS}
+        adapters = [
+            {"id": name, **facts, "root": f"/adapters/{name}", "parent": engine.model, "max_model_len": None}
+            for name in engine.adapters
+        ]
+        return web.json_response({"object": "list", "data": [base, *adapters]})
 
     app = web.Application(client_max_size=2 * MAX_BODY_BYTES)
     app.add_routes([web.get("/health", health), web.get("/v1/models", models)])
@@ -43,13 +48,13 @@ async def _or_refusal(handler: Handler, request: web.Request) -> web.StreamRespo
     try:
         return await handler(request)
     except Refusal as refusal:
-        body = refusal.as_json(request.path.encode())
+        body = refusal.as_json(for_anthropic=request.path == "/v1/messages")
         return web.Response(status=refusal.status, body=body, content_type="application/json")
 
 
 async def _generate(engine: Engine, request: web.Request) -> web.StreamResponse:
     body, job = _read(engine, request.path, await request.read())
-    reply = APIS[request.path](body, len(job.tokens))
+    reply = APIS[request.path](body, job.adapter or engine.model, len(job.tokens))
     events = _events(engine, job, reply)
     if isinstance(reply, Response):
         stores = engine.stores_responses and body.get("store", True)
@@ -105,7 +110,9 @@ def _read(engine: Engine, path: str, content: bytes) -> tuple[Json, Job]:
         raise Refusal(400, "too_long", f"The stand-in engine takes {MAX_TOKENS} tokens, prompt and reply together.")
     transfer = body.get("kv_transfer_params")
     xkv_store = not isinstance(transfer, dict) or transfer.get("xkv_store") is not False
-    return body, Job(path, tokens, body.get("cache_salt"), wanted, bool(body.get("stream")), xkv_store, tuple(media))
+    adapter = body["model"] if body.get("model") in engine.adapters else None
+    stream = bool(body.get("stream"))
+    return body, Job(path, tokens, body.get("cache_salt"), wanted, stream, xkv_store, tuple(media), adapter)
 
 
 async def _events(engine: Engine, job: Job, reply: Reply) -> AsyncIterator[Json]:

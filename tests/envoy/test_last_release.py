@@ -1,4 +1,4 @@
-"""What the first release made public is all still there, and its Envoy configs work with today's sidecar."""
+"""What the last release made public is all still there, and its listener works with today's sidecar."""
 
 import json
 import re
@@ -15,13 +15,14 @@ from extproc.local.listener import EnvoyConfig
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, eventually, salt_of
 from tests.envoy.audited import Clock, Faulty
-from tests.people import bearer
+from tests.people import TENANTS, bearer
 from tests.servers import serving
 from tests.site import Site
 from tests.verify import verify
 
-RELEASE = ROOT / "tests/cases/release-1"
+RELEASE = ROOT / "tests/cases/last-release"
 SURFACE = json.loads((RELEASE / "surface.json").read_bytes())
+AUDITED = TENANTS.replace("  acme:\n", "  acme:\n    audit: true\n").replace("user: bob", "expires: 2999-01-01")
 
 
 def old_config():
@@ -49,10 +50,12 @@ def check(path):
 @pytest.fixture(scope="module")
 def old_site(tmp_path_factory):
     """The old listener before today's sidecar. Only the access log differs: it also shows the whole marker."""
-    with Site(tmp_path_factory.mktemp("release-1")) as site:
+    with Site(tmp_path_factory.mktemp("last-release")) as site:
         site.metrics = f"127.0.0.1:{free_port()}"
+        site.state.tenants.write_text(AUDITED)
         site.start_sidecar("--admin", site.metrics, "--metrics-by-tenant")
         config = old_config()
+        config.set_settings({"open": "models,stored_responses"})
         log_format = config.manager["access_log"][0]["typed_config"]["log_format"]
         log_format["json_format"]["marker"] = "%DYNAMIC_METADATA(saltgate)%"
         yield site.open(config)
@@ -95,9 +98,8 @@ def test_a_refusal_in_anthropics_shape(old):
     assert not missing("refusal_keys_anthropic", key_paths(old.refused("/v1/messages", who=None).json()))
 
 
-@pytest.mark.parametrize("path", sorted(RELEASE.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_the_old_configs_are_sound(path):
-    run = check(path)
+def test_the_old_listener_is_sound():
+    run = check(RELEASE / "envoy.yaml")
     assert run.exit_code == 0, run.output
 
 
@@ -139,7 +141,7 @@ def test_metrics_and_their_labels(old):
 
 
 def test_the_marker(old):
-    old.passed("/v1/completions")
+    old.passed("/v1/responses", {"model": "m", "input": "x"}, "alice")
     old.refused("/last")
     eventually(lambda: '"/last"' in old.log("envoy"))
     assert not missing("marker_keys", key_paths([line["marker"] for line in old.events("envoy")]))

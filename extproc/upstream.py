@@ -1,4 +1,4 @@
-"""The replicas that `up` stands in front of."""
+"""A vLLM server, as --upstream names it."""
 
 import ssl
 from collections.abc import Iterable
@@ -44,11 +44,22 @@ class Upstream:
     def authority(self) -> str:
         return self.url.netloc.decode()
 
+    def client(self, engine_key: str | None, seconds: float) -> httpx.Client:
+        """It follows no redirect and uses no proxy, so vLLM's key goes nowhere else."""
+        try:
+            verify = ssl.create_default_context(cafile=self.ca) if self.ca else False
+        except OSError:
+            raise Problem(f"{self.ca} must hold the PEM certificates of authorities. Check --upstream-ca.") from None
+        headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
+        return httpx.Client(
+            base_url=self.url.join("/"), headers=headers, verify=verify, timeout=seconds, trust_env=False
+        )
+
     def require_healthy(self) -> None:
         health = self.url.join("/health")
         try:
-            verify = ssl.create_default_context(cafile=self.ca) if self.ca else True
-            status = httpx.get(health, verify=verify, timeout=5, trust_env=False).status_code
+            with self.client(None, seconds=5) as client:
+                status = client.get(health).status_code
         except (httpx.TransportError, ssl.SSLError) as error:
             remedy = "Name its CA with --upstream-ca." if "SSL" in repr(error) else "Start it, or correct --upstream."
             raise Problem(f"The upstream does not answer at {health}: {error}. {remedy}") from None

@@ -1,0 +1,30 @@
+"""The request headers that vLLM, or something on the way to it, would act on. A client may set none of them.
+
+They are listed by family, so that a router's next header is closed before we have heard of it.
+"""
+
+import re
+
+from extproc.isolation.identity import KEY_HEADERS
+
+STEERING = re.compile(
+    "x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
+    "|x-llm-d-.*|x-gateway-.*|x-ai-eg-.*"  # endpoint pickers and gateways: the model, the queue and the host
+    "|x-prefiller-.*|x-encoder-.*|x-kv-.*"  # hosts that llm-d's sidecar calls
+    "|x-aibrix-.*|target-pod.*|routing-.*"  # AIBrix
+    "|x-dynamo-.*"
+    "|x-data-parallel-.*|endpoint-load-metrics.*|x-vllm-(?!priority$).*"  # vLLM's own: pick a rank, or read its load
+    "|upgrade"
+)
+_CREDENTIALS = frozenset((*KEY_HEADERS, "x-goog-api-key"))
+_TWINS = {"x-vllm-priority": "priority", "x-session-id": "session_id"}
+"""vLLM reads these in place of a field of the body, so they go where that field is dropped."""
+
+
+def is_removed(name: str, dropped_fields: frozenset[str]) -> bool:
+    return (
+        name in _CREDENTIALS
+        or name.startswith("x-saltgate-")
+        or _TWINS.get(name) in dropped_fields
+        or STEERING.fullmatch(name) is not None
+    )
