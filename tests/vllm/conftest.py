@@ -4,7 +4,7 @@ from contextlib import nullcontext
 import httpx
 import pytest
 
-from tests.vllm.engine import real_vllm, vision_vllm
+from tests.vllm.engine import adapter_vllm, real_vllm, vision_vllm
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +16,8 @@ def vllm_url(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def second_vllm_url(tmp_path_factory):
-    with real_vllm(tmp_path_factory.mktemp("second-vllm")) as url:
+    """It also serves an adapter, which saves starting another vLLM for the tests of adapters."""
+    with adapter_vllm(tmp_path_factory.mktemp("second-vllm")) as url:
         yield url
 
 

@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import signal
+import subprocess
 from contextlib import contextmanager
 
 import httpx
@@ -20,6 +21,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a CPU without bfloat16 instructions, that type is several times slower than float32.
 FLAGS = ["--dtype", "float32", "--max-model-len", "8192", "--enforce-eager"]
 FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
+ADAPTER = "acme-lora"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VISION_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--enforce-eager", "--skip-mm-profiling"]
 VISION_FLAGS += ["--max-num-batched-tokens", "1024", "--max-num-seqs", "4", "--limit-mm-per-prompt", '{"image":2}']
@@ -44,17 +46,29 @@ def real_vllm(folder, *flags):
     return _serving(folder, [MODEL, *FLAGS, *flags], {})
 
 
+def adapter_vllm(folder):
+    """The text model, and a random LoRA adapter for it under the name `ADAPTER`."""
+    _require_vllm()
+    adapter = folder / "adapter"
+    subprocess.run([VENV / "bin/python", ROOT / "tests/vllm/random_adapter.py", adapter], check=True)
+    return real_vllm(folder, "--enable-lora", "--max-lora-rank", "8", "--lora-modules", f"{ADAPTER}={adapter}")
+
+
 def vision_vllm(folder):
     """A vision model with the recommended flags, and with its store on."""
     flags, variables = recommended()
     return _serving(folder, [VISION_MODEL, *VISION_FLAGS, *flags], variables | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
 
 
+def _require_vllm():
+    if not (VENV / "installed").exists():
+        pytest.fail("vLLM is not installed. Run `make test-vllm`.", pytrace=False)
+
+
 @contextmanager
 def _serving(folder, arguments, variables):
     """Yields its URL."""
-    if not (VENV / "installed").exists():
-        pytest.fail("vLLM is not installed. Run `make test-vllm`.", pytrace=False)
+    _require_vllm()
     env = os.environ | {
         **variables,
         "VLLM_CPU_KVCACHE_SPACE": "2",

@@ -8,7 +8,7 @@ import pytest
 from extproc.address import Address
 from extproc.local.child import free_port
 from extproc.local.listener import EnvoyConfig
-from extproc.local.upstream import Upstream
+from extproc.upstream import Upstream
 from tests.vllm.engine import counter
 from tests.vllm.test_isolation import CHAT, COUNTS
 

@@ -49,21 +49,21 @@ def output(kind, parts):
     return {"type": kind, "call_id": "c", "output": parts}
 
 
-def new_image(colour="red"):
-    """A disc, with a few random pixels in a corner. It is a PNG in base64."""
+def new_image(colour="red", file_format="PNG"):
+    """A disc, with a few random pixels in a corner. It is a file in base64."""
     image, file = Image.new("RGB", (256, 256), "white"), io.BytesIO()
     ImageDraw.Draw(image).ellipse((48, 48, 208, 208), colour)
     image.paste(Image.frombytes("RGB", (2, 2), secrets.token_bytes(12)))
-    image.save(file, "PNG")
+    image.save(file, file_format)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def parts_of(path, image, **fields):
-    url = image and f"data:image/png;base64,{image}"
+def parts_of(path, image, media_type="image/png", **fields):
+    url = image and f"data:{media_type};base64,{image}"
     part = {
         CHAT: {"type": "image_url", "image_url": url and {"url": url}},
         RESPONSES: {"type": "input_image", "image_url": url, "detail": "auto"},
-        MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": image}},
+        MESSAGES: {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": image}},
     }[path]
     return [part | fields, {"type": "input_text" if path == RESPONSES else "text", "text": QUESTION}]
 
@@ -96,7 +96,7 @@ def ask(post, vision_url):
     return ask
 
 
-@pytest.mark.parametrize("media", ["scoped", "shared"])
+@pytest.mark.parametrize("media", ["strict", "shared"])
 @pytest.mark.parametrize("place", APIS)
 def test_b_is_fast_on_the_image_of_a_only_if_media_are_shared(own, vision_url, ask, place, media):
     client = own.open(configured(media=media), upstream=vision_url).client
@@ -121,6 +121,24 @@ def test_the_text_is_the_same_as_without_saltgate(client, vision, ask, place):
     images = [new_image(colour) for colour in ("red", "blue")]
     through, straight = ([ask(way, "acme", place, image, 12).text for image in images] for way in (client, vision))
     print(f"\n  {place}: {through}")
+    assert through == straight
+    assert through[0] != through[1], "the text must depend on the image"
+
+
+@pytest.mark.parametrize("place", ["messages", "messages-tool"])
+def test_a_bmp_is_cached_for_its_owner_only(client, ask, place):
+    image = new_image(file_format="BMP")
+    replies = [ask(client, who, place, image, media_type="image/bmp") for who in ("acme", "acme", "globex")]
+    assert [reply.hit for reply in replies] == [False, True, False]
+
+
+def test_a_bmp_is_described_as_without_saltgate(client, vision, ask):
+    images = [new_image(colour, "BMP") for colour in ("red", "blue")]
+    through, straight = (
+        [ask(way, "acme", "messages", image, 12, media_type="image/bmp").text for image in images]
+        for way in (client, vision)
+    )
+    print(f"\n  BMP: {through}")
     assert through == straight
     assert through[0] != through[1], "the text must depend on the image"
 
