@@ -76,7 +76,8 @@ static_resources:
                 # vLLM must see the very path that saltgate judged.
                 normalize_path: true
                 merge_slashes: true
-                path_with_escaped_slashes_action: REJECT_REQUEST
+                # SDKs escape the slash in a model's name under /v1/models. saltgate refuses an escaped one elsewhere.
+                path_with_escaped_slashes_action: KEEP_UNCHANGED
 
                 common_http_protocol_options: {idle_timeout: 120s}  # for a connection with no request
                 request_headers_timeout: 30s
@@ -385,7 +386,7 @@ static_resources:
                       body_format_override:
                         json_format: {error: {message: *slow, type: rate_limit_error, param: null, code: rate_limited}}
 
-                    # All others, such as a 400 for an escaped slash or an authentication filter's 401.
+                    # All others, such as a 408 for a slow upload or an authentication filter's 401.
                     - filter:
                         and_filter:
                           filters:

@@ -307,7 +307,7 @@ static_resources:
                       body:
                         inline_string: '{"error":{"message":"The saltgate sidecar or the model server is down or slow. Try again.","type":"server_error","param":null,"code":"unavailable"}}'
 
-                    # All others, such as a 400 for an escaped slash or an authentication filter's 401.
+                    # All others, such as a 408 for a slow upload or an authentication filter's 401.
                     - filter:
                         and_filter:
                           filters:

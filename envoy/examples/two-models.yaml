@@ -1,6 +1,7 @@
 # Two models on two clusters, chosen by the body's `model` as saltgate read it, which is as vLLM reads it.
 # Envoy matches the routes twice: before saltgate, for saltgate's settings, and after it, for the cluster.
 # So a route that matches on the marker can't have settings of its own. Both clusters have the gate.
+# Give `saltgate serve` an --upstream for each cluster, so that it can list the models of both.
 # /healthz looks at the cluster vllm alone, so that the large model's outage doesn't take the small one out of service.
 #
 # `make examples` writes this file from ../envoy.yaml and sources/two-models.yaml, which shows what differs.
@@ -78,7 +79,8 @@ static_resources:
                 # vLLM must see the very path that saltgate judged.
                 normalize_path: true
                 merge_slashes: true
-                path_with_escaped_slashes_action: REJECT_REQUEST
+                # SDKs escape the slash in a model's name under /v1/models. saltgate refuses an escaped one elsewhere.
+                path_with_escaped_slashes_action: KEEP_UNCHANGED
 
                 common_http_protocol_options: {idle_timeout: 120s}  # for a connection with no request
                 request_headers_timeout: 30s
@@ -90,18 +92,6 @@ static_resources:
                     - name: vllm
                       domains: ["*"]
                       routes:
-                        # Each cluster knows only its own models, so the list stands here. It comes after the gate, so it needs
-                        # a key. A tenant with `models` gets its own list from saltgate instead.
-                        - match: {path: /v1/models}
-                          direct_response:
-                            status: 200
-                            body:
-                              inline_string: |  # EDIT
-                                {"object": "list", "data": [
-                                  {"id": "small", "object": "model", "created": 0, "owned_by": "vllm"},
-                                  {"id": "large", "object": "model", "created": 0, "owned_by": "vllm"}]}
-                          response_headers_to_add:
-                            - {header: {key: content-type, value: application/json}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}
                         - match: # EDIT: the model. Any other, and every request before the marker is set, takes the next route.
                             prefix: /
                             dynamic_metadata: [{filter: saltgate, path: [{key: model}], value: {string_match: {exact: large}}}]
@@ -370,7 +360,7 @@ static_resources:
                       body:
                         inline_string: '{"error":{"message":"The saltgate sidecar or the model server is down or slow. Try again.","type":"server_error","param":null,"code":"unavailable"}}'
 
-                    # All others, such as a 400 for an escaped slash or an authentication filter's 401.
+                    # All others, such as a 408 for a slow upload or an authentication filter's 401.
                     - filter:
                         and_filter:
                           filters:

@@ -16,11 +16,11 @@ def check_model(draft: Draft) -> None:
         return
     if isinstance(model, str) and is_model_name(model):
         draft.marker["model"] = model
-    if admission.identity.policy.models is not None and not (isinstance(model, str) and model):
-        raise Refusal(400, "no_model", "Name a model in the field model. GET /v1/models lists yours.")
-    if model in (None, ""):  # vLLM picks its first base model
+    if model in (None, "") and admission.identity.policy.models is None:  # vLLM picks its first base model
         return
-    if not isinstance(model, str) or not allows(admission.models, model):
+    if not (isinstance(model, str) and model):
+        raise Refusal(400, "no_model", "Name a model in the field model. GET /v1/models lists yours.")
+    if not allows(admission.models, model):
         raise no_such_model(admission.models)
 
 

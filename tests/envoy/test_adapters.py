@@ -44,7 +44,8 @@ def sdk(site, who, module=openai):
 def test_only_its_owner_calls_an_adapter_and_everyone_calls_a_base_model(site):
     assert chat(site, LORA, "acme").json()["model"] == LORA
     assert [chat(site, model).status_code for model in (BASE, LARGE, None, "")] == [200] * 4
-    refusals = [chat(site, model) for model in (LORA, "nobodys", "loaded-on-demand", [LORA])]
+    refusals = [chat(site, model) for model in (LORA, "nobodys", "loaded-on-demand")]
+    assert chat(site, [LORA]).status_code == 400
     assert {(reply.status_code, reply.text) for reply in refusals} == {(404, refusals[0].text)}
 
 

@@ -240,7 +240,7 @@ def test_two_models(own):
     config = example("two-models")
     config.point("vllm-large", [replica.address for replica in replicas])
     # As the example says, this can't take effect. `check` relies on that.
-    per_route(config, 1, overrides={"grpc_initial_metadata": [{"key": "saltgate-scope", "value": "user"}]})
+    per_route(config, 0, overrides={"grpc_initial_metadata": [{"key": "saltgate-scope", "value": "user"}]})
     site = own.open(config)
     for body in (
         b'{"model": "NAME", "prompt": "x"}',

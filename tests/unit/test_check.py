@@ -87,7 +87,7 @@ FROM_BODY = {"rules": [{"selectors": [{"key": "model"}], "on_present": {"key": "
 LUA = {"default_source_code": {"inline_string": "function envoy_on_request(handle) end"}}
 OFF = {"@type": FILTER_CONFIG, "disabled": True}
 NO_RULES = {"@type": TYPE + "filters.http.rbac.v3.RBACPerRoute"}
-LIST, LARGE, OTHER = range(3)  # the routes of two-models.yaml
+LARGE, OTHER = range(2)  # the routes of two-models.yaml
 
 
 def settings_on(route, key, value):
@@ -151,7 +151,6 @@ BY_MARKER = [
     ("no-gate route-settings-ignored", config_on(LARGE, "saltgate.gate", OFF)),
     ("no-gate", both(no_other_model, config_on(OTHER, "saltgate.gate", OFF))),
     ("failure-mode-allow", both(no_other_model, lambda c: per_route(c, OTHER, overrides={"failure_mode_allow": True}))),
-    ("", config_on(LIST, "saltgate.gate", OFF)),  # no request goes on from there to vLLM
     ("path-rewrite", public_route(OTHER)),  # the large model's route takes /public/ too, and leaves the prefix on
     ("", public_route(LARGE)),
     ("path-rewrite", removed_header_route),
@@ -252,6 +251,7 @@ CONFIGS = [
     ("closed-route", lambda c: c.routes.insert(0, c.routes[0] | {"match": {"path": "/metrics"}})),
     ("closed-route", lambda c: c.routes.insert(0, {"match": {"prefix": "/old"}, "redirect": {"path_redirect": "/"}})),
     ("not-enforced", setting("saltgate-shadow", "true")),
+    *(("unscoped-media", setting("saltgate-media", word)) for word in ("scoped", "shared")),
     ("scope-none", setting("saltgate-scope", "none")),
     ("route-wider", lambda c: None, "public-and-private"),
     ("shared-namespace", second_source, "jwt"),

@@ -57,7 +57,7 @@ def tagged_but_one_route(**settings):
 
 SALTED = ("LMCacheMP", "Offloading", "MooncakeStore", "SimpleCPUOffload", "UMBPStore")
 CONNECTORS = [
-    ("returns-address transfer-proxy", named("NixlConnector", bidirectional_kv_xfer=True), EnvoyConfig),
+    ("returns-address transfer-proxy", named("NixlConnector", bidirectional_kv_xfer=True)),
     *(("", named(f"{name}Connector")) for name in SALTED),
     ("", {"kv_connector": "LMCacheMPConnector", "kv_role": "kv_both"}),
     ("", named("LMCacheMPConnector", LMCACHE + "lmcache_mp_connector")),

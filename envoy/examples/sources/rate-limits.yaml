@@ -33,7 +33,7 @@
         filter_enabled: {default_value: {numerator: 100}, runtime_key: saltgate.by_tenant.enabled}
         filter_enforced: {default_value: {numerator: 100}, runtime_key: saltgate.by_tenant.enforced}
         response_headers_to_add: [{header: {key: retry-after, value: "1"}}]
-- before: "# All others, such as a 400"
+- before: "# All others, such as a 408"
   text: |
     - filter:
         and_filter:
