@@ -45,7 +45,7 @@ examples: .venv/has-dev  ## after a change to envoy/envoy.yaml, envoy/examples/s
 	$(BIN)/python envoy/examples/generate.py
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
-	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet$(if $(VLLM_VISION_URL),, and not vision)')
+	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet and not adapters$(if $(VLLM_VISION_URL),, and not vision)')
 
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm) $(if $(AGAINST),--against '$(AGAINST)')

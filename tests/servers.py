@@ -62,6 +62,8 @@ class Recorder:
         if request.path == "/health":
             self.checked_as.add(request.host)
             return web.Response(status=200 if self.healthy else 503)
+        if request.path == "/v1/models" and "x-request-id" not in request.headers:  # the sidecar's own, not Envoy's
+            return web.json_response({"data": [{"id": "m"}]})
         seen = Seen(request.method, request.raw_path, request.headers)
         self.seen.append(seen)
         seen.body = await request.read()

@@ -36,7 +36,7 @@ class Site(Gateway):
             self.engine = self.start_recorder()
             upstream = f"http://{self.engine.address}"
         upstreams = [Upstream.parse(str(url), ca) for url in (upstream if isinstance(upstream, list) else [upstream])]
-        if not self.sidecar_addresses:  # the recorder has no list of models
+        if not self.sidecar_addresses:  # tests name any model to the recorder
             self.start_sidecar(upstreams=() if records else upstreams)
         self.config = config or EnvoyConfig()
         self.config.set_upstream(*upstreams)

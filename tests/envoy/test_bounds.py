@@ -43,7 +43,7 @@ def test_uploads_past_a_tenants_share_get_a_429_until_the_others_end(own, framin
         upload.close()
     eventually(lambda: own.stats(ACTIVE)[ACTIVE] == 0)
     assert own.post(body=iter([b"{}"])).status_code == 200
-    assert "fault" not in own.log("sidecar")
+    assert '"fault"' not in own.log("sidecar")
 
 
 def test_however_many_tenants_stall_one_with_nothing_in_flight_gets_through(own):

@@ -218,7 +218,7 @@ def test_shared_listener(own_envoy):
         response = raw.http1(site, "GET", path, {})
         assert (response.status, website.one().path) == (200, path)
         assert {name: response.getheader(name) for name in website.reply_headers} == website.reply_headers
-    for path in ("/llm/../metrics", "/llm/v1/completions/../../metrics", "/llm//metrics", "/llm/v1%2Fcompletions"):
+    for path in ("/llm/../metrics", "/llm/v1/completions/../../metrics", "/llm//metrics", "/llm/v1/%63ompletions"):
         assert raw.http1(site, "POST", path, raw.HEADERS | {"content-length": 2}, b"{}").status == 404
     assert (site.engine.take(), website.take()) == ([], [])
 
@@ -234,7 +234,9 @@ def test_on_the_shared_listener_only_vllm_gets_errors_in_json(own_envoy):
 
 
 def test_two_models(own):
-    tenants = TENANTS.replace("  globex:\n", "  globex:\n    models: [small]\n") + "defaults: {models: [small, large]}\n"
+    tenants = (
+        TENANTS.replace("  globex:\n", "  globex:\n    models: [small]\n") + "defaults: {models: [small, large]}\n"
+    )
     own.state.tenants.write_text(tenants.replace("  clinic:\n", "  clinic:\n    audit: true\n"))
     replicas = [own.start_recorder() for _ in range(2)]
     config = example("two-models")

@@ -19,6 +19,8 @@ AUDITORS = ("globex", "nurse")
 
 def start(site, engines, config=None):
     site.engines = engines
+    if not site.sidecar_addresses:
+        site.start_sidecar()  # without --upstream, so that any model's name passes
     urls = [f"http://{engine.address}" for engine in engines]
     site.open(config, urls).await_replicas([Upstream.parse(url) for url in urls], seconds=60)
     return site

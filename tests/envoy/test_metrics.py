@@ -53,6 +53,7 @@ def test_metrics_add_up_over_workers_and_hold_nothing_of_a_clients(own):
 
 def test_the_fingerprint_shows_a_replica_with_another_secret(own):
     admins = [start(own), start(own)]
+    own.state.secret = own.logs / "another-secret"
     own.state.secret.write_text("ff" * 32)
     admins.append(start(own))
     first, second, third = (scrape(admin, "secret_info") for admin in admins)

@@ -129,8 +129,9 @@ def test_patch_then_check_then_verify_and_the_other_application_notices_nothing(
 
 def test_vllm_sees_only_the_path_that_saltgate_judged_and_takes_a_long_prompt(base):
     with running(base, patched(original("anchors.yaml"), *base.flags)) as port:
-        for path in ("//v1/completions", "/v1%2Fcompletions", "/v1/completions/../../invocations", "/v1/%63ompletions"):
+        for path in ("//v1/completions", "/v1/completions/../../invocations", "/v1/%63ompletions"):
             assert complete(port, "/llm", path=path)[0] == 404
+        assert complete(port, "/llm", path="/v1%2Fcompletions")[0] == 400
         assert base.engine.take() == []
         assert complete(port, "/llm", body={"prompt": "x" * 3_000_000})[0] == 200
         seen = base.engine.one()

@@ -267,5 +267,5 @@ def test_every_metric_in_the_rules_is_exported(counting):
     groups = yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())["groups"]
     expressions = " ".join(rule["expr"] for group in groups for rule in group["rules"])
     named = set(re.findall(r"(?<![\w:])\w*saltgate_\w+", expressions))
-    assert len(named) == 11
+    assert len(named) == 12
     assert named - set(re.findall(r"(?m)^\w+", text)) == set()

@@ -36,6 +36,8 @@ def expected(document, path):
     stored = document.get("previous_response_id") is not None or document.get("background") not in (None, False)
     if path == "/v1/responses" and stored:
         return None
+    if not isinstance(document.get("model"), str | None):
+        return None
     media = ["messages", "input", *(["query", "documents"] if path == "/v1/rerank" else [])]
     if isinstance(document.get("nvext"), list) or any(has_array_for_object(document.get(name)) for name in media):
         return None

@@ -10,8 +10,6 @@ from tests.people import TENANTS, bearer
 from tests.site import Site
 from tests.vllm.engine import ADAPTER, MODEL
 
-pytestmark = pytest.mark.skipif(bool(os.environ.get("VLLM_URL")), reason="needs a vLLM that the tests start")
-
 OWNER, OTHER = "acme", "globex"
 CHAT = "/v1/chat/completions"
 QUESTION = "What is the capital of France?"
