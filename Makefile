@@ -41,8 +41,8 @@ test-rules:  ## deploy/prometheus, with promtool
 test-truth: .venv/has-dev  ## check's verdicts against a real Envoy; CONFIGS=number and SEED=number choose the configs
 	TRUTH_CONFIGS=$(or $(CONFIGS),500) TRUTH_SEED=$(or $(SEED),0) $(BIN)/pytest -q -s tests/envoy/test_check_truth.py
 
-examples: .venv/has-dev  ## after a change to envoy/envoy.yaml, envoy/examples/sources or extproc/local/usage.yaml
-	$(BIN)/python envoy/examples/generate.py
+examples: .venv/has-dev  ## brings envoy/examples up to date with a new requirement
+	for file in envoy/examples/*.yaml; do $(BIN)/saltgate patch $$file --cluster vllm --diff | patch --silent $$file; done
 
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
 	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet and not adapters$(if $(VLLM_VISION_URL),, and not vision)')

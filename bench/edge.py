@@ -15,11 +15,14 @@ import httpx
 
 from bench.bodies import CHAT, chat
 from bench.client import headers
-from bench.rig import HERE, KEY, OTHER_KEY, Rig
+from bench.rig import HERE, KEY, OTHER_KEY, Rig, read_config
 from extproc.address import Address
+from extproc.envoy import shipped
+from extproc.envoy.config import Config
+from extproc.local import listener
 from extproc.local.child import free_port
-from extproc.local.gateway import PYTHON, fit_to_envoy
-from extproc.local.listener import EnvoyConfig
+from extproc.local.gateway import PYTHON
+from extproc.upstream import Upstream
 
 _LONG_REPLIES = """
 import sys
@@ -39,7 +42,7 @@ def edge(engine: str) -> None:
     _dead_replicas()
 
 
-def _open(rig: Rig, config: EnvoyConfig, engine: str) -> httpx.Client:
+def _open(rig: Rig, config: Config, engine: str) -> httpx.Client:
     """The client is a good tenant at another address."""
     rig.start_sidecar()
     rig._envoy(config, engine)
@@ -79,10 +82,10 @@ def _unread_replies() -> None:
     for name, clients in (("up", 20), ("envoy.yaml", 20), ("envoy.yaml", 60)):
         for protocol in ("http/1.1", "h2"):
             with Rig() as rig:
-                port, config = free_port(), EnvoyConfig()
+                port, config = free_port(), shipped.new_config()
                 rig._server("engine", [*PYTHON, "-c", _LONG_REPLIES, port], port)
                 if name == "up":
-                    fit_to_envoy(config)
+                    listener.shrink_buffers(config)
                 client = _open(rig, config, f"http://127.0.0.1:{port}")
                 before, statuses = rig.megabytes(), Counter[int]()
                 for tick in range(120):
@@ -122,7 +125,7 @@ def _latencies(client: httpx.Client, seconds: float) -> str:
 def _keyless_flood(engine: str) -> None:
     for name in ("envoy.yaml", "examples/rate-limits.yaml"):
         with Rig() as rig, ThreadPoolExecutor(1) as pool:
-            client, stop = _open(rig, EnvoyConfig((HERE.parent / "envoy" / name).read_text()), engine), Event()
+            client, stop = _open(rig, read_config(HERE.parent / "envoy" / name), engine), Event()
             quiet = _latencies(client, 1)
             flood = pool.submit(_flood, rig, stop)
             try:
@@ -134,9 +137,10 @@ def _keyless_flood(engine: str) -> None:
 
 def _dead_replicas() -> None:
     with Rig() as rig:
-        ports, config = [free_port() for _ in range(3)], EnvoyConfig()
+        ports, config = [free_port() for _ in range(3)], shipped.new_config()
         engines = [rig._server(f"engine-{port}", [*PYTHON, "-c", _LONG_REPLIES, port], port) for port in ports]
-        config.point("vllm", [Address("127.0.0.1", port) for port in ports])
+        replicas = [Upstream.parse(f"http://127.0.0.1:{port}") for port in ports]
+        listener.set_replicas(config, config.required_cluster("vllm"), replicas)
         rig.start_sidecar()
         rig.start_envoy(config, Address("127.0.0.1", free_port()))
         tls = ssl.create_default_context(cafile=rig.state.ca)

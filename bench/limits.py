@@ -15,9 +15,9 @@ from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
 from bench.soak import soak
 from bench.wrk import load
-from extproc import keys
 from extproc.isolation.identity import Key
 from extproc.sidecar.complexity import MAX_COMMAS, MAX_PARTS
+from extproc.tenants import keys
 
 FULL = 33_500_000
 

@@ -15,8 +15,8 @@ import httpx
 from bench.bodies import CHAT, chat
 from bench.client import headers, post_at_once
 from bench.rig import OTHER_KEY, Rig
-from extproc import keys
 from extproc.isolation.identity import Key
+from extproc.tenants import keys
 
 _FLOAT, _INTEGER = b"2.2250738585072011e-308,", b"9" * 4300 + b","
 _COSTLY = {

@@ -16,13 +16,15 @@ from typing import Self
 
 import psutil
 
-from extproc import keys
 from extproc.address import Address
+from extproc.envoy import shipped
+from extproc.envoy.config import Config, ConfigFile
 from extproc.isolation.identity import Key
+from extproc.local import listener
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import PYTHON, Gateway, find_envoy
-from extproc.local.listener import EnvoyConfig
 from extproc.local.state import State
+from extproc.tenants import keys
 from extproc.upstream import Upstream
 
 HERE = Path(__file__).parent
@@ -44,6 +46,10 @@ def extract(commit: str) -> Path:
     return folder
 
 
+def read_config(path: Path) -> Config:
+    return ConfigFile(path.read_bytes(), path.name).configs[0]
+
+
 class Rig(Gateway):
     def __init__(self) -> None:
         folder = tempfile.TemporaryDirectory(prefix="saltgate-bench-")
@@ -62,24 +68,22 @@ class Rig(Gateway):
 
     def saltgate(self, engine: str, workers: int = 1) -> Self:
         self.fronts.append(self.start_sidecar(workers=workers))
-        return self._envoy(EnvoyConfig(), engine)
+        return self._envoy(shipped.new_config(), engine)
 
     def commit(self, engine: str, folder: Path) -> Self:
         """An extracted commit's sidecar behind its own listener, on the libraries and the Envoy that are installed."""
         self.fronts.append(self.start_sidecar(env={"PYTHONPATH": str(folder)}))
-        return self._envoy(EnvoyConfig((folder / "envoy/envoy.yaml").read_text()), engine)
+        return self._envoy(read_config(folder / "envoy/envoy.yaml"), engine)
 
     def floor(self, engine: str, kind: str = "tuned") -> Self:
         self.fronts.append(self.start_sidecar(program=[HERE / "floor.py"], env={"FLOOR": kind}))
-        return self._envoy(EnvoyConfig(), engine)
+        return self._envoy(shipped.new_config(), engine)
 
     def envoy_alone(self, engine: str) -> Self:
-        config = EnvoyConfig()
-        del config.manager["http_filters"][:-1]
-        cluster = config.cluster("vllm")
-        del cluster["health_checks"]
-        for options in cluster["typed_extension_protocol_options"].values():
-            del options["http_filters"]
+        config = shipped.new_config()
+        next(config.managers())[2].http_filters = [shipped.ROUTER_FILTER.data]
+        cluster = config.required_cluster("vllm")
+        del cluster.health_checks, cluster.http_options.http_filters
         return self._envoy(config, engine)
 
     def fastapi(self, engine: str) -> Self:
@@ -102,8 +106,8 @@ class Rig(Gateway):
         child.wait_until(Address("127.0.0.1", port).accepts, seconds=180)
         return child
 
-    def _envoy(self, config: EnvoyConfig, upstream: str) -> Self:
-        config.set_upstream(Upstream.parse(upstream))
+    def _envoy(self, config: Config, upstream: str) -> Self:
+        listener.set_replicas(config, config.required_cluster("vllm"), [Upstream.parse(upstream)])
         self.start_envoy(config, Address("127.0.0.1", free_port()))
         self.tls = ssl.create_default_context(cafile=self.state.ca)
         return self

@@ -15,9 +15,9 @@ from aiohttp import web
 from bench.bodies import BODIES
 from bench.client import headers
 from bench.rig import Rig
-from extproc import keys
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port
+from extproc.tenants import keys
 
 REQUESTS, TENANTS = 200_000, 50
 _PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")

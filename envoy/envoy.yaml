@@ -139,57 +139,6 @@ static_resources:
                       cluster_min_healthy_percentages:
                         saltgate: {value: 1}
 
-                  # curl 7.88 shows error 92 in place of a refusal that arrives during its upload on HTTP/2. These two
-                  # filters hold a short error back for about 0.2 s, while Envoy discards the rest of a large upload.
-                  # The second slows the error's body, and the first makes its headers wait for that body.
-                  - name: saltgate.whole_refusal
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
-                      default_source_code:
-                        inline_string: |
-                          function envoy_on_response(handle)
-                            local headers = handle:headers()
-                            if headers:get(":status") >= "400" and (tonumber(headers:get("content-length")) or 500) < 500 then
-                              handle:body()
-                            end
-                          end
-                  - name: saltgate.slow_refusal
-                    typed_config:
-                      "@type": type.googleapis.com/envoy.extensions.common.matching.v3.ExtensionWithMatcher
-                      extension_config:
-                        name: envoy.filters.http.fault
-                        typed_config:
-                          "@type": type.googleapis.com/envoy.extensions.filters.http.fault.v3.HTTPFault
-                          headers:
-                            - {name: ":method", string_match: {exact: POST}}
-                            - {name: content-length, range_match: {end: 65536}, invert_match: true, treat_missing_header_as_empty: true}
-                          response_rate_limit: {fixed_limit: {limit_kbps: 1}, percentage: {numerator: 100}}
-                      xds_matcher:
-                        matcher_list:
-                          matchers:
-                            - predicate:
-                                not_matcher:
-                                  and_matcher:
-                                    predicate:
-                                      - single_predicate:
-                                          input:
-                                            name: status
-                                            typed_config:
-                                              "@type": type.googleapis.com/envoy.type.matcher.v3.HttpResponseHeaderMatchInput
-                                              header_name: ":status"
-                                          value_match: {safe_regex: {google_re2: {}, regex: "[45].."}}
-                                      - single_predicate:
-                                          input:
-                                            name: length
-                                            typed_config:
-                                              "@type": type.googleapis.com/envoy.type.matcher.v3.HttpResponseHeaderMatchInput
-                                              header_name: content-length
-                                          value_match: {safe_regex: {google_re2: {}, regex: "[1-4]?..?"}}
-                              on_match:
-                                action:
-                                  name: skip
-                                  typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.common.matcher.action.v3.SkipFilter}
-
                   # Filters that authenticate, answer CORS preflights or choose the route go here: see examples/.
 
                   - name: envoy.filters.http.ext_proc

@@ -2,11 +2,11 @@
 
 from click.testing import CliRunner
 
-from extproc.audit.check import config as configs
-from extproc.audit.check import run
 from extproc.cli import main
-from extproc.local.listener import EnvoyConfig
+from extproc.envoy.check import check
+from extproc.envoy.config import ConfigFile
 from tests.common import ROOT
+from tests.configs import EnvoyConfig
 from tests.envoy.mistakes import TYPE
 
 
@@ -15,8 +15,13 @@ def start(example=None):
 
 
 def rules(config, clusters=()):
-    (read,) = configs.read(config.dump(), "envoy.yaml")
-    return {finding.rule for finding in run.check(read, clusters)}
+    (read,) = ConfigFile(config.dump(), "envoy.yaml").configs
+    return {finding.rule for finding in check(read, clusters)}
+
+
+def rules_of(path):
+    (read,) = ConfigFile(path.read_bytes(), path.name).configs
+    return [finding.rule for finding in check(read)]
 
 
 def invoke(content, *flags):

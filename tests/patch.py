@@ -36,3 +36,8 @@ def refusal(content, *flags, **options):
 def checked(text, folder):
     (path := folder / "checked.yaml").write_text(text)
     return json.loads(CliRunner().invoke(main, ["check", str(path), "--json"], catch_exceptions=False).stdout)
+
+
+def without_the_filters_for_curl(text):
+    """The step that CHANGELOG.md gives for the last release's config."""
+    return text[: text.index("# curl 7.88")] + text[text.index("# Filters that authenticate") :]

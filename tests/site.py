@@ -8,10 +8,10 @@ import httpx
 from extproc.address import Address
 from extproc.local.child import free_port
 from extproc.local.gateway import Gateway
-from extproc.local.listener import EnvoyConfig
 from extproc.local.state import State
 from extproc.upstream import Upstream
 from tests.common import SECRET
+from tests.configs import EnvoyConfig
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
 
@@ -44,6 +44,10 @@ class Site(Gateway):
         self.start_envoy(self.config, Address("127.0.0.1", self.port))
         self.client = self.new_client()
         return self
+
+    def start_envoy(self, config, *arguments):
+        config.point("saltgate", self.sidecar_addresses)
+        super().start_envoy(config.model, *arguments)
 
     def tls(self):
         return ssl.create_default_context(cafile=self.state.ca)

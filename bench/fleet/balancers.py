@@ -11,12 +11,13 @@ import httpx
 
 from bench.fleet.workloads import TENANTS
 from bench.rig import HERE, Rig
-from extproc import keys
 from extproc.address import Address
+from extproc.envoy import shipped
 from extproc.isolation.identity import Key
+from extproc.local import listener
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
-from extproc.local.listener import EnvoyConfig
+from extproc.tenants import keys
 from extproc.upstream import Upstream
 
 HOST = "127.0.0.1"
@@ -44,16 +45,15 @@ class Fleet(Rig):
 
     def gateway(self, round_robin: bool = False, balance_factor: int | None = None) -> tuple[Front, Rig]:
         """A sidecar and an Envoy, on envoy/envoy.yaml as it is unless told otherwise."""
-        rig, config = self.enter_context(Rig()), EnvoyConfig()
+        rig, config = self.enter_context(Rig()), shipped.new_config()
         for tenant in TENANTS:
             keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
         upstreams = [Upstream.parse(f"http://{HOST}:{port}") for port in self.ports]
-        config.set_upstream(*upstreams)
-        cluster = config.cluster("vllm")
+        listener.set_replicas(config, cluster := config.required_cluster("vllm"), upstreams)
         if round_robin:
-            cluster["lb_policy"] = "ROUND_ROBIN"
+            cluster.lb_policy = "ROUND_ROBIN"
         if balance_factor:
-            cluster["common_lb_config"]["consistent_hashing_lb_config"]["hash_balance_factor"] = balance_factor
+            cluster.common_lb_config.consistent_hashing_lb_config.hash_balance_factor = balance_factor
         rig.start_sidecar()
         rig.start_envoy(config, Address(HOST, free_port()))
         rig.await_replicas(upstreams)

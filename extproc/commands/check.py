@@ -4,17 +4,16 @@ import json
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from extproc import __version__
-from extproc.commands.options import Judging, extra, option
+from extproc.commands.options import Judging, extra, option, printable, read_config
 
 if TYPE_CHECKING:
-    from extproc.audit.check.rules import Finding
+    from extproc.findings import Finding
 
 _NEVER_SEEN = ("the network", "the flags of `saltgate serve`", "vLLM's version")
 
@@ -41,7 +40,15 @@ def check(
     ENVOY_CONFIG is a bootstrap, a ConfigMap, or a dump from Envoy, egctl or istioctl. - is standard input.
     """
     with extra("check"):
-        from extproc.audit.check import accept, command, config, connector, engine, reach, run
+        import envoy_data_plane  # noqa: F401 (it is loaded late, and its lack must not pass for a verdict)
+
+    from extproc import accept
+    from extproc.engine import connector, flags
+    from extproc.engine.command import Command
+    from extproc.envoy.check import check as check_envoy
+    from extproc.envoy.config import ConfigFile
+    from extproc.envoy.survey import Survey
+    from extproc.findings import in_order, is_sound
 
     accepted = list(map(accept.Acceptance.parse, accepts))
     with _reading("--kv-transfer-config"):
@@ -49,20 +56,20 @@ def check(
     findings = []
     if vllm_command is not None:
         with _reading("--vllm-command"):
-            vllm = command.Command.parse(vllm_command)
-            connectors += engine.connectors(vllm)
-            findings += engine.check(vllm)
-    name = "standard input" if str(envoy_config) == "-" else str(envoy_config)
-    with click.open_file(str(envoy_config), "rb") as file:
-        configs = config.read(file.read(), name)
-
-    findings += [finding for each in configs for finding in run.check(each, clusters, connectors)]
-    findings = accept.apply(accepted, run.in_order(findings))
-    engines = sorted({cluster for each in configs for cluster in reach.Survey(each, clusters).engines})
-    sound, unused = run.is_sound(findings), accept.unused(accepted, findings)
+            vllm = Command.parse(vllm_command)
+            connectors += flags.connectors(vllm)
+            findings += flags.check(vllm)
+    content, name = read_config(str(envoy_config))
+    surveys = [Survey(config, clusters) for config in ConfigFile(content, name).configs]
+    for survey in surveys:
+        findings += check_envoy(survey.config, clusters)
+        findings += [finding for kv in connectors for finding in connector.check(kv, survey.guarded)]
+    findings = accept.apply(accepted, in_order(findings))
+    engines = sorted({cluster for survey in surveys for cluster in survey.engines})
+    sound, unused = is_sound(findings), accept.unused(accepted, findings)
     unseen = [*_NEVER_SEEN, "vLLM's flags" if vllm_command is None else "vLLM's other environment variables"]
     if as_json:
-        report = {"version": __version__, "sound": sound, "findings": list(map(asdict, findings))}
+        report = {"version": __version__, "sound": sound, "findings": list(map(_as_json, findings))}
         click.echo(json.dumps(report | {"clusters": engines, "not_seen": unseen, "unused_accepts": unused}, indent=2))
     else:
         lines = [line for finding in findings for line in _lines(finding)]
@@ -70,7 +77,7 @@ def check(
         lines += [f"Judged as vLLM: {', '.join(engines) or 'no cluster'}.", f"Not seen: {', '.join(unseen)}."]
         proviso = ", given what you accepted" if any(each.accepted for each in findings) else ""
         lines += [f"{name} is {f'sound{proviso}' if sound else 'not shown to be sound'}."]
-        click.echo("\n".join(map(_printable, lines)))
+        click.echo("\n".join(map(printable, lines)))
     sys.exit(0 if sound else 1)
 
 
@@ -93,6 +100,5 @@ def _lines(finding: "Finding") -> list[str]:
     ]
 
 
-def _printable(line: str) -> str:
-    """A name in a config can't start a line of the report, or steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in line)
+def _as_json(finding: "Finding") -> dict[str, object]:
+    return {name: value for name, value in vars(finding).items() if name != "mend"}

@@ -8,11 +8,12 @@ from pathlib import Path
 import click
 from msgspec.structs import asdict
 
-from extproc import edits, keys, tenants
 from extproc.commands.listing import json_option, print_columns, print_json, say_what_is_new, tenants_option
 from extproc.commands.options import Parsed, option
 from extproc.isolation.identity import KEY_ID_LENGTH, Key, Tenants, header_name, today
 from extproc.problem import Problem
+from extproc.tenants import edits, keys
+from extproc.tenants import file as tenants_file
 
 _HEADS = ("id", "tenant", "user", "state", "created", "expires", "label")
 
@@ -27,7 +28,7 @@ def _expiry(text: str) -> date:
         day = today() + timedelta(int(days[1]))
     else:
         try:
-            day = tenants.parse_date(text)
+            day = tenants_file.parse_date(text)
         except ValueError as error:
             raise ValueError(f"{error}. Or give a number of days, such as 90d") from None
     if day <= today():
@@ -36,16 +37,16 @@ def _expiry(text: str) -> date:
 
 
 @keys_group.command("add")
-@click.argument("tenant", type=Parsed(tenants.check_id))
+@click.argument("tenant", type=Parsed(tenants_file.check_id))
 # SALTGATE_USER is the setting of serve and up, so these two have names of their own.
-@option("--user", type=Parsed(tenants.check_id), envvar="SALTGATE_KEY_USER", help="The key's user.")
+@option("--user", type=Parsed(tenants_file.check_id), envvar="SALTGATE_KEY_USER", help="The key's user.")
 @option(
     "--user-header",
     type=Parsed(header_name),
     envvar="SALTGATE_KEY_USER_HEADER",
     help="For an application's key: the header in which it names its users.",
 )
-@option("--label", type=Parsed(tenants.one_line), help="Whose key it is, or what it is for.")
+@option("--label", type=Parsed(tenants_file.one_line), help="Whose key it is, or what it is for.")
 @option("--expires", type=Parsed(_expiry), metavar="DATE|90d", help="It stops working at the start of that day, UTC.")
 @option("--stdin", is_flag=True, help="Read an existing key from standard input, and print nothing.")
 @tenants_option
@@ -81,7 +82,7 @@ def _print(key: str) -> None:
 @tenants_option
 def list_keys(tenant: str | None, as_json: bool, path: Path) -> None:
     """Print the keys of TENANT, or of all tenants. In a pipe the columns have tabs between them, and no heads."""
-    file = tenants.load(path)
+    file = tenants_file.load(path)
     if tenant is not None and tenant not in file.policies:
         raise edits.unknown(path, tenant)
     rows = [

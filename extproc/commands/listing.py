@@ -7,11 +7,11 @@ from pathlib import Path
 
 import click
 
-from extproc import tenants
 from extproc.commands.options import PATH, option
 from extproc.isolation.identity import Tenants
+from extproc.tenants import file as tenants_file
 
-tenants_option = option("--tenants", "path", type=PATH, default=tenants.DEFAULT_PATH, help="The tenants file.")
+tenants_option = option("--tenants", "path", type=PATH, default=tenants_file.DEFAULT_PATH, help="The tenants file.")
 json_option = option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -35,4 +35,4 @@ def say_what_is_new(path: Path, tenant: str, before: Tenants | None) -> None:
     if before is None:
         click.echo(f"Created the file {path}.", err=True)
     if before is None or tenant not in before.policies:
-        click.echo(f"Added the new tenant {tenants.shown(tenant)}.", err=True)
+        click.echo(f"Added the new tenant {tenants_file.shown(tenant)}.", err=True)

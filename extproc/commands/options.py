@@ -13,6 +13,7 @@ import click
 
 from extproc.isolation.settings import SETTINGS, parse_setting
 from extproc.problem import Problem
+from extproc.yamltext.reading import MAX_FILE_BYTES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
@@ -81,3 +82,14 @@ class Judging(click.Command):
         except Exception:
             traceback.print_exc()
             sys.exit(os.EX_SOFTWARE)
+
+
+def read_config(path: str) -> tuple[bytes, str]:
+    """A file's content, as far as it may go, and its name for messages."""
+    with click.open_file(path, "rb") as file:
+        return file.read(MAX_FILE_BYTES + 1), "standard input" if path == "-" else path
+
+
+def printable(line: str) -> str:
+    """A name in a config can't start a line of a report, or steer the terminal."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

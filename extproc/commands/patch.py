@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import click
 
 from extproc.address import Address
-from extproc.commands.options import Parsed, extra, given_settings, option, setting_options
+from extproc.commands.options import Parsed, extra, given_settings, option, printable, read_config, setting_options
 
 
 @click.command()
@@ -22,6 +22,14 @@ from extproc.commands.options import Parsed, extra, given_settings, option, sett
     help="The sidecar's unix:PATH or HOST:PORT, once for each worker. [default: unix:/run/saltgate/sidecar.sock]",
 )
 @click.option("--shadow", is_flag=True, help="A dry run: mirror requests to saltgate, and enforce nothing.")
+@option("--usage", is_flag=True, help="Count tokens by tenant and model, in Envoy's statistics. It needs Envoy 1.40.")
+@option(
+    "--usage-address",
+    type=Parsed(Address.parse_tcp),
+    metavar="HOST:PORT",
+    help="With --usage: add a listener that serves /stats/prometheus there.",
+)
+@option("--log-fields", is_flag=True, help="Add the tenant, user, key id, scope, model and replica to the access log.")
 @click.option("--diff", is_flag=True, help="Print only the changes, as a unified diff.")
 @setting_options
 def patch(
@@ -29,19 +37,27 @@ def patch(
     clusters: tuple[str, ...],
     sidecars: tuple[Address, ...],
     shadow: bool,
+    usage: bool,
+    usage_address: Address | None,
+    log_fields: bool,
     diff: bool,
     **flags: str | None,
 ) -> None:
     """Print your Envoy config with saltgate in front of a cluster. The file doesn't change; - is standard input."""
     with extra("patch"):
-        from extproc.patch import run
+        import envoy_data_plane  # noqa: F401 (it is loaded late)
 
-    with click.open_file(envoy_config, "rb") as file:
-        content = file.read()
-    patched = run.patch(content, run.Wish(clusters, sidecars, given_settings(flags), shadow))
+    from extproc.envoy.patch import Wish
+    from extproc.envoy.patch import patch as patch_envoy
+
+    if usage_address and (not usage or usage_address.is_named):
+        raise click.UsageError("--usage-address needs --usage, and an IP address as its host.")
+    content, name = read_config(envoy_config)
+    wish = Wish(clusters, sidecars, given_settings(flags), shadow, usage, usage_address, log_fields)
+    patched = patch_envoy(content, name, wish)
     click.echo(b"".join(_diff(content, patched.content, envoy_config)) if diff else patched.content, nl=False)
     for note in patched.notes:
-        click.echo(note, err=True)
+        click.echo(printable(note), err=True)
 
 
 def _diff(old: bytes, new: bytes, path: str) -> Iterator[bytes]:

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import click
 
-from extproc import edits, tenants
 from extproc.commands.listing import json_option, print_columns, print_json, say_what_is_new, tenants_option
 from extproc.commands.options import Parsed
 from extproc.isolation.identity import ALL_MODELS
 from extproc.isolation.scope import Scope
+from extproc.tenants import edits
+from extproc.tenants import file as tenants_file
 
 _HEADS = ("tenant", "scope", "epoch", "models", "state", "keys", "audit")
 
@@ -24,7 +25,7 @@ def tenants_group() -> None:
 @tenants_option
 def list_tenants(as_json: bool, path: Path) -> None:
     """Print each tenant with its scope, epoch, models, state and number of keys."""
-    file = tenants.load(path)
+    file = tenants_file.load(path)
     keys = Counter(key.tenant for key in file.keys.values())
     rows = [
         {
@@ -47,12 +48,12 @@ def list_tenants(as_json: bool, path: Path) -> None:
 
 
 def _models(text: str) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(tenants.check_model(name.strip()) for name in text.split(",")))
+    return tuple(dict.fromkeys(tenants_file.check_model(name.strip()) for name in text.split(",")))
 
 
 # These flags have no variables, so that none which is set for another command changes a tenant.
 @tenants_group.command("set")
-@click.argument("tenant", type=Parsed(tenants.check_id))
+@click.argument("tenant", type=Parsed(tenants_file.check_id))
 @click.option(
     "--scope", type=Parsed(Scope.parse), help="It can only narrow the listener's. `none` leaves that in force."
 )
@@ -91,7 +92,7 @@ def defaults(base_models: bool, path: Path, **flags: object) -> None:
         fields["models"] = None if base_models else ALL_MODELS
     if fields and edits.set_defaults(path, **fields) is None:
         click.echo(f"Created the file {path}.", err=True)
-    now = tenants.load(path).defaults
+    now = tenants_file.load(path).defaults
     models = ",".join(now.models) or "none" if isinstance(now.models, tuple) else now.models or "vLLM's base models"
     click.echo(f"models: {models}\nscope: {now.scope.name}\nunlisted: {now.unlisted}")
 
@@ -101,4 +102,4 @@ def defaults(base_models: bool, path: Path, **flags: object) -> None:
 @tenants_option
 def rotate(tenant: str, path: Path) -> None:
     """Raise TENANT's epoch. That abandons its cache and its stored responses; its keys stay valid."""
-    click.echo(f"Tenant {tenants.shown(tenant)} is now at epoch {edits.rotate(path, tenant)}.", err=True)
+    click.echo(f"Tenant {tenants_file.shown(tenant)} is now at epoch {edits.rotate(path, tenant)}.", err=True)

@@ -88,12 +88,12 @@ def verify(
     KEY_COLLEAGUE may hold the key of another user in A's tenant. Exits 0 if isolated, 1 on a leak, 3 if inconclusive.
     """
     with extra("verify"):
-        from extproc.audit.verify import terminal
-        from extproc.audit.verify.audit import Options
-        from extproc.audit.verify.target import Caller
+        from extproc.verify import terminal
+        from extproc.verify.audit import Options
+        from extproc.verify.target import Caller
 
         if report:  # the plotting library is slow to load
-            from extproc.audit.verify import report as page
+            from extproc.verify import report as page
 
     given = [
         (_key("KEY_TENANT_A"), cert_a),

@@ -112,6 +112,26 @@ ENDPOINTS = (
     Endpoint("/detokenize", scoped=False, opened_by="detokenize"),
 )
 OPENABLE = tuple(dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by))
+UNSAFE = (
+    ("GET", "/metrics"),
+    ("GET", "/load"),
+    ("GET", "/v1/responses/{id}"),
+    ("POST", "/v1/chat/completions/render"),
+    ("POST", "/v1/completions/render"),
+    ("POST", "/v1/messages/render"),
+    ("POST", "/v1/responses/render"),
+    ("POST", "/inference/v1/generate"),
+    ("POST", "/invocations"),
+    ("POST", "/v2/embed"),
+    ("POST", "/cohere/v2/chat"),
+    ("POST", "/v1/audio/transcriptions"),
+)
+"""vLLM's routes that ignore or reveal the salt, or show what others do. `verify` tries each."""
+_HARMLESS = ("/health", "/ping", "/version", "/docs", "/openapi.json")
+TOP_LEVEL = frozenset(
+    path.split("/")[1] for path in (*(row.path for row in ENDPOINTS), *(path for _, path in UNSAFE), *_HARMLESS)
+)
+"""What vLLM's own paths start with."""
 _ESCAPED_SLASH = re.compile(b"%2f|%5c", re.IGNORECASE)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from extproc.isolation import affinity, media, models, parts, responses, salt
 from extproc.isolation.admission import Admission, check_size
 from extproc.isolation.body import Body, LazyBody, Unusual
+from extproc.isolation.connectors import LMCACHE_TAG, STORE_NOTHING
 from extproc.isolation.decision import Decision, Draft
 from extproc.isolation.endpoints import is_on
 from extproc.isolation.refusal import Refusal
@@ -18,12 +19,6 @@ _DROPPED = (
     "vllm_xargs",  # can carry the two above
     "request_id",  # becomes a key in the response store
 )
-_STORE_NOTHING: dict[str, object] = {
-    "xkv_store": False,  # the ADP connector
-    "max_offload_tokens": 0,  # OffloadingConnector, and MooncakeStoreConnector in vLLM 0.35 but not in 0.32
-    "lmcache.max_offload_tokens": 0,  # LMCacheMPConnector
-    "lmcache.skip_save": True,  # LMCacheConnectorV1
-}
 
 
 def _refuse(draft: Draft) -> None:
@@ -67,14 +62,14 @@ def _salt(draft: Draft) -> None:
 
 
 def _steer_connectors(draft: Draft) -> None:
-    params = dict(_STORE_NOTHING) if draft.keep_out else {}
+    params = dict(STORE_NOTHING) if draft.keep_out else {}
     carried, beam_search = draft.admission.endpoint.carries_kv_params, draft.body.get("use_beam_search")
     if draft.salt and draft.admission.settings.connector == "lmcache-v1":  # it ignores the salt, but keys on tags
         if not carried or is_on(beam_search):
             raise Refusal(
                 400, "untagged", "This service's cache can't keep a pooling request or a beam search private."
             )
-        params["lmcache.tag.saltgate"] = draft.secret.keyed("lmcache", draft.salt)[:16].hex()
+        params[LMCACHE_TAG] = draft.secret.keyed("lmcache", draft.salt)[:16].hex()
     if params and carried and beam_search is not True:
         draft.body["kv_transfer_params"] = params
 

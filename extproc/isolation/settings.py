@@ -11,6 +11,8 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
 
 PREFIX = "saltgate-"
+REHEARSAL_HEADERS = ("x-saltgate-tenant", "x-saltgate-user")
+"""A dry run gets a mirrored request, which has no metadata. Envoy writes the ids from there into these."""
 
 
 def _deployment(text: str) -> str:
@@ -100,6 +102,16 @@ class Settings:
     media: str = "strict"
     connector: str = "salted"
     shadow: bool = False
+
+    def sources(self) -> tuple[Source | None, Source | None]:
+        """Of the tenant and of the user."""
+        if not self.shadow:
+            return self.tenant, self.user
+        tenant, user = (
+            Source("header", (header,)) if source and source.kind != "header" else source
+            for header, source in zip(REHEARSAL_HEADERS, (self.tenant, self.user), strict=True)
+        )
+        return tenant, user
 
     def override(self, metadata: Iterable[tuple[str, str]]) -> "Settings":
         """These settings with the saltgate-* entries of `metadata` laid over them."""

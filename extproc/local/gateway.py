@@ -16,9 +16,12 @@ from typing import Any
 import httpx
 
 from extproc.address import Address
+from extproc.envoy import shipped
+from extproc.envoy.config import Config
+from extproc.envoy.requirements import sidecar
 from extproc.files import write_atomically
+from extproc.local import listener
 from extproc.local.child import Child, free_port
-from extproc.local.listener import EnvoyConfig
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
 from extproc.problem import Problem
@@ -39,12 +42,11 @@ def find_envoy() -> str:
     return str(get_envoy_path())
 
 
-def fit_to_envoy(config: EnvoyConfig) -> None:
-    """Adds what envoy/envoy.yaml must leave out for the sake of older versions."""
+def is_current_envoy() -> bool:
+    """Whether it is 1.40 or later, which can count usage and has a limit on a body that is not its buffers' too."""
     banner = subprocess.run([find_envoy(), "--version"], capture_output=True, text=True).stdout
     version = re.search(r"/(\d+)\.(\d+)\.", banner)
-    if version and (int(version[1]), int(version[2])) >= (1, 40):
-        config.shrink_buffers()
+    return bool(version and (int(version[1]), int(version[2])) >= (1, 40))
 
 
 def _environment(*, sidecar: bool) -> dict[str, str]:
@@ -98,18 +100,20 @@ class Gateway(ExitStack):
         self.sidecar_addresses += addresses
         return self.sidecar
 
-    def start_envoy(self, config: EnvoyConfig, address: Address, pair: tuple[Path, Path] | None = None) -> None:
+    def start_envoy(self, config: Config, address: Address, pair: tuple[Path, Path] | None = None) -> None:
         """`pair` is a certificate and its key. Without one, the state folder's CA issues them."""
         everywhere = address.host in ("0.0.0.0", "::")
         if pair is None:
             pair = (self.state.issue_server_certificate([socket.gethostname() if everywhere else address.host]),) * 2
         admin = self.admin_address
         self.certificate = Certificate(*pair, self.sockets / "certificate.json")
-        config.listen(address, self.certificate.source, admin)
-        config.point("saltgate", self.sidecar_addresses)
+        listener.set_admin(config, admin)
+        listener.listen(config, address, self.certificate.source)
+        if cluster := config.cluster(shipped.SIDECAR.name):
+            sidecar.point(cluster, self.sidecar_addresses)
         own_copy = self.sockets / "envoy.yaml"
         for path in (self.state.envoy_config, own_copy):
-            write_atomically(path, config.dump())
+            write_atomically(path, listener.dump(config))
 
         self.url = f"https://{Address('localhost', address.port) if everywhere else address}"
         self.admin = httpx.Client(transport=httpx.HTTPTransport(uds=admin.host), base_url="http://envoy")

@@ -1,112 +1,83 @@
-"""Fits envoy/envoy.yaml, or one of the examples, to this host."""
+"""Fits an Envoy config to this host: its addresses, its certificate and its replicas."""
 
-import json
-from collections.abc import Iterable, Mapping
-from importlib import resources
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from extproc.address import Address
-from extproc.isolation.identity import Source
-from extproc.isolation.settings import PREFIX, parse_setting
+from extproc.envoy.config import Config
+from extproc.envoy.message import TYPE_URL, Json
+from extproc.envoy.model.clusters import Cluster
+from extproc.envoy.model.common import EXTENSIONS
+from extproc.envoy.model.listeners import DownstreamTls
+from extproc.envoy.survey import Survey
 from extproc.upstream import Upstream
+from extproc.yamltext.reading import Bare, copied
 
-Json = dict[str, Any]
-_TYPE = "type.googleapis.com/envoy.extensions."
 _SMALL_BUFFER = 256 * 1024
 
 
-class EnvoyConfig:
-    def __init__(self, text: str | None = None) -> None:
-        text = text or resources.files(__package__).joinpath("envoy.yaml").read_text()
-        # Through JSON, so that parts which share a YAML anchor become separate and can be changed alone.
-        self.bootstrap: Json = json.loads(json.dumps(yaml.load(text, yaml.CSafeLoader)))
+def set_admin(config: Config, address: Address) -> None:
+    config.bootstrap.admin = {"address": address.for_envoy(), "ignore_global_conn_limit": True}
 
-    @property
-    def listener(self) -> Json:
-        listener: Json = self.bootstrap["static_resources"]["listeners"][0]
-        return listener
 
-    @property
-    def tls(self) -> Json:
-        tls: Json = self.listener["filter_chains"][0]["transport_socket"]["typed_config"]["common_tls_context"]
-        return tls
+def listen(config: Config, address: Address, certificate: Path) -> None:
+    """`certificate` is a file in the form of envoy/certificate.yaml."""
+    listener, chain, _ = next(config.managers())
+    config.bootstrap.node = {"id": "saltgate", "cluster": "saltgate"}
+    listener.address = address.for_envoy()
+    listener.enable_reuse_port = False  # or a second gateway would share the port in silence
+    tls = DownstreamTls.of(chain.transport_socket.typed_config).common_tls_context
+    del tls.tls_certificates
+    source = {"path_config_source": {"path": str(certificate)}}
+    tls.tls_certificate_sds_secret_configs = [{"name": "certificate", "sds_config": source}]
 
-    @property
-    def manager(self) -> Json:
-        manager: Json = self.listener["filter_chains"][0]["filters"][0]["typed_config"]
-        return manager
 
-    @property
-    def routes(self) -> list[Json]:
-        routes: list[Json] = self.manager["route_config"]["virtual_hosts"][0]["routes"]
-        return routes
+def shrink_buffers(config: Config) -> None:
+    """Keeps the limit on a body, but holds little of a reply that isn't read. It needs Envoy 1.40."""
+    listener, _, manager = next(config.managers())
+    http2 = manager.http2_protocol_options
+    for host in manager.route_config.virtual_hosts:
+        host.request_body_buffer_limit = int(http2.initial_stream_window_size)
+    http2.initial_stream_window_size = listener.per_connection_buffer_limit_bytes = _SMALL_BUFFER
+    survey = Survey(config)
+    for cluster in survey.clusters_named(survey.engines):
+        cluster.per_connection_buffer_limit_bytes = _SMALL_BUFFER
 
-    @property
-    def ext_proc(self) -> Json:
-        ext_proc: Json = _named(self.manager["http_filters"], "envoy.filters.http.ext_proc")["typed_config"]
-        return ext_proc
 
-    def cluster(self, name: str) -> Json:
-        return _named(self.bootstrap["static_resources"]["clusters"], name)
+def serve_under(config: Config, prefix: str) -> None:
+    """The route that takes everything stays behind the new one, so that saltgate words the 404 for other paths."""
+    host = next(config.managers())[2].route_config.virtual_hosts[0]
+    host.routes.insert_copy(0, host.routes[-1])
+    host.routes[0].match.prefix = f"{prefix}/"
+    host.routes[0].route.prefix_rewrite = "/"
 
-    def listen(self, address: Address, certificate: Path, admin: Address) -> None:
-        """`certificate` is a file in the form of envoy/certificate.yaml."""
-        self.bootstrap["admin"] = {"address": admin.for_envoy(), "ignore_global_conn_limit": True}
-        self.bootstrap.setdefault("node", {"id": "saltgate", "cluster": "saltgate"})
-        self.listener["address"] = address.for_envoy()
-        self.listener["enable_reuse_port"] = False  # or a second gateway would share the port in silence
-        self.tls.pop("tls_certificates", None)
-        self.tls["tls_certificate_sds_secret_configs"] = [
-            {"name": "certificate", "sds_config": {"path_config_source": {"path": str(certificate)}}}
-        ]
 
-    def shrink_buffers(self) -> None:
-        """Keeps the limit on a body, but holds little of a reply that isn't read. It needs Envoy 1.40."""
-        http2 = self.manager["http2_protocol_options"]
-        for host in self.manager["route_config"]["virtual_hosts"]:
-            host["request_body_buffer_limit"] = http2["initial_stream_window_size"]
-        http2["initial_stream_window_size"] = _SMALL_BUFFER
-        for holder in (self.listener, self.cluster("vllm")):
-            holder["per_connection_buffer_limit_bytes"] = _SMALL_BUFFER
+def set_replicas(config: Config, cluster: Cluster, upstreams: Sequence[Upstream]) -> None:
+    """Each gets its own Host header and its own TLS name."""
+    cluster.load_assignment.endpoints = [{"lb_endpoints": list(map(_replica, upstreams))}]
+    if sockets := [_tls_to(upstream) for upstream in upstreams if upstream.ca]:
+        cluster.transport_socket_matches = sockets
+    for path in Survey(config).paths:
+        if path.destination == cluster.name and not path.is_mirror:
+            path.route.route.auto_host_rewrite = True
 
-    def point(self, cluster: str, addresses: Iterable[Address]) -> None:
-        endpoints = [{"endpoint": {"address": address.for_envoy()}} for address in addresses]
-        self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
 
-    def set_upstream(self, *upstreams: Upstream) -> None:
-        """One for each replica. Each gets its own Host header and its own TLS name."""
-        cluster = self.cluster("vllm")
-        cluster["load_assignment"]["endpoints"] = [{"lb_endpoints": list(map(_replica, upstreams))}]
-        if sockets := [_tls_to(upstream) for upstream in upstreams if upstream.ca]:
-            cluster["transport_socket_matches"] = sockets
-        for route in self.routes:
-            if route.get("route", {}).get("cluster") == "vllm":
-                route["route"]["auto_host_rewrite"] = True
+def dump(config: Config) -> bytes:
+    note = "# Written by `saltgate up` at each start. The commented original is envoy/envoy.yaml.\n"
+    return (note + yaml.dump(copied(config.bootstrap.data), Dumper=_Dumper, sort_keys=False, width=200)).encode()
 
-    def set_settings(self, settings: Mapping[str, str]) -> None:
-        """Writes saltgate-* settings into the listener, with what each needs of Envoy."""
-        service = self.ext_proc["grpc_service"]
-        merged = {entry["key"]: entry["value"] for entry in service["initial_metadata"]}
-        merged |= {PREFIX + name: text for name, text in settings.items()}
-        service["initial_metadata"] = [{"key": key, "value": text} for key, text in merged.items()]
-        for name, text in settings.items():
-            value = parse_setting(name, text)
-            if name == "path-prefix" and value:
-                (route,) = self.routes
-                rewriting = {"match": {"prefix": value + "/"}, "route": route["route"] | {"prefix_rewrite": "/"}}
-                self.routes.insert(0, rewriting)
-            elif isinstance(value, Source) and value.kind == "header":
-                self.manager.setdefault("early_header_mutation_extensions", []).append(_stripping(value.names[0]))
 
-    def dump(self) -> bytes:
-        note = "# Written by `saltgate up` at each start. The commented original is envoy/envoy.yaml.\n"
-        return (
-            note
-            + yaml.dump(json.loads(json.dumps(self.bootstrap)), Dumper=yaml.CSafeDumper, sort_keys=False, width=200)
-        ).encode()
+class _Dumper(yaml.CSafeDumper):
+    """What had no quotes gets none, such as 0.9."""
+
+
+def _bare(dumper: _Dumper, text: Bare) -> yaml.Node:
+    return yaml.ScalarNode(dumper.resolve(yaml.ScalarNode, text, (True, False)), str(text))  # type: ignore[no-untyped-call]
+
+
+_Dumper.add_representer(Bare, _bare)
 
 
 def _replica(upstream: Upstream) -> Json:
@@ -124,7 +95,7 @@ def _tls_to(upstream: Upstream) -> Json:
     name = {"san_type": "DNS" if upstream.address.is_named else "IP_ADDRESS", "matcher": {"exact": host}}
     validation = {"trusted_ca": {"filename": str(upstream.ca)}, "match_typed_subject_alt_names": [name]}
     context = {
-        "@type": _TYPE + "transport_sockets.tls.v3.UpstreamTlsContext",
+        "@type": f"{TYPE_URL}{EXTENSIONS}transport_sockets.tls.v3.UpstreamTlsContext",
         "sni": host if upstream.address.is_named else "",
         "common_tls_context": {"validation_context": validation},
     }
@@ -133,15 +104,3 @@ def _tls_to(upstream: Upstream) -> Json:
         "match": {"replica": str(upstream.address)},
         "transport_socket": {"name": "envoy.transport_sockets.tls", "typed_config": context},
     }
-
-
-def _stripping(header: str) -> Json:
-    config = {
-        "@type": _TYPE + "http.early_header_mutation.header_mutation.v3.HeaderMutation",
-        "mutations": [{"remove": header}],
-    }
-    return {"name": f"strip-{header}", "typed_config": config}
-
-
-def _named(items: list[Json], name: str) -> Json:
-    return next(item for item in items if item["name"] == name)

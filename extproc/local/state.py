@@ -4,12 +4,13 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from extproc import edits, keys, tenants
 from extproc.files import locked, write_atomically
 from extproc.isolation.identity import Key, key_hash
 from extproc.local import certs
 from extproc.problem import Problem
 from extproc.sidecar import secret
+from extproc.tenants import edits, keys
+from extproc.tenants import file as tenants_file
 
 DEMO_TENANTS = ("tenant-a", "tenant-b")
 _LOCAL_NAMES = ("localhost", "127.0.0.1", "::1")
@@ -39,7 +40,7 @@ class State:
         with locked(self.folder):
             if self.secret_file:
                 _make(self.secret, secret.generate)
-            _make(self.tenants, lambda: tenants.EMPTY)
+            _make(self.tenants, lambda: tenants_file.EMPTY)
 
     def authority(self) -> certs.Pair:
         with locked(self.folder):
@@ -76,7 +77,7 @@ class State:
         """A file with a working key of this tenant. The tenants file has hashes only, so the key is kept beside it."""
         path = self.folder / f"{tenant}.key"
         # A revoked key stays revoked: it is replaced, never added again.
-        if not path.exists() or key_hash(path.read_bytes().strip()) not in tenants.load(self.tenants).keys:
+        if not path.exists() or key_hash(path.read_bytes().strip()) not in tenants_file.load(self.tenants).keys:
             key = keys.generate()
             edits.add_audit_tenant(self.tenants, tenant)
             keys.add(self.tenants, key, Key(tenant))

@@ -10,19 +10,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from extproc import tenants
 from extproc.address import Address
+from extproc.envoy import shipped
+from extproc.envoy.config import Config
+from extproc.envoy.patch import Wish, fulfil
 from extproc.isolation.endpoints import STORED_RESPONSES
-from extproc.isolation.settings import PREFIX, Settings
-from extproc.local import demo, usage
-from extproc.local.gateway import Gateway, find_envoy, fit_to_envoy
-from extproc.local.listener import EnvoyConfig
-from extproc.local.pinning import pin_responses
+from extproc.isolation.settings import PREFIX, Settings, parse_setting
+from extproc.local import demo, listener
+from extproc.local.gateway import Gateway, find_envoy, is_current_envoy
 from extproc.local.renewal import require_pair
 from extproc.local.state import DEMO_TENANTS, State
 from extproc.problem import Problem
 from extproc.sidecar.log import log
 from extproc.sidecar.secret import load_engine_key, load_secret
+from extproc.tenants import file as tenants_file
 from extproc.upstream import Upstream
 
 
@@ -77,7 +78,8 @@ def _check(options: Options) -> None:
     if options.admin:
         options.admin.require_free("--admin")
     if options.usage:
-        usage.require_stats_logger()
+        if not is_current_envoy():
+            raise Problem(f"--usage needs Envoy 1.40 or later, and {find_envoy()} is older.")
         options.usage.require_free("--usage-address")
     if options.pair:
         require_pair(*options.pair)
@@ -86,7 +88,7 @@ def _check(options: Options) -> None:
     options.state.prepare()
     load_secret(options.state.secret_file)
     load_engine_key()
-    tenants.load(options.state.tenants)
+    tenants_file.load(options.state.tenants)
 
 
 def _start(gateway: Gateway, options: Options) -> None:
@@ -99,14 +101,7 @@ def _start(gateway: Gateway, options: Options) -> None:
         *["--metrics-by-tenant"] * options.metrics_by_tenant,
     ]
     gateway.start_sidecar(*flags, workers=options.workers, upstreams=upstreams)
-    config = EnvoyConfig()
-    fit_to_envoy(config)
-    config.set_upstream(*upstreams)
-    config.set_settings(options.settings)
-    if stores:  # even with one upstream, whose name may stand for several replicas
-        pin_responses(config)
-    if options.usage:
-        usage.count_usage(config, _numeric(options.usage), gateway.admin_address)
+    config = render(upstreams, options.settings, gateway.admin_address, options.usage and _numeric(options.usage))
     gateway.start_envoy(config, _numeric(options.address), options.pair)
     gateway.await_replicas(upstreams)
 
@@ -124,6 +119,19 @@ def _start(gateway: Gateway, options: Options) -> None:
     if demo_keys:
         prefix = options.settings.get("path-prefix", "none").removeprefix("none").rstrip("/")
         _say(demo.run(gateway.url + prefix, None if options.pair else state.ca, demo_keys))
+
+
+def render(upstreams: Sequence[Upstream], settings: Mapping[str, str], admin: Address, usage: Address | None) -> Config:
+    """envoy/envoy.yaml with these replicas, and with all that the settings then require."""
+    config = shipped.new_config()
+    listener.set_admin(config, admin)
+    if is_current_envoy():
+        listener.shrink_buffers(config)
+    if prefix := parse_setting("path-prefix", settings.get("path-prefix", "none")):
+        listener.serve_under(config, prefix)
+    listener.set_replicas(config, config.required_cluster(shipped.ENGINE.name), upstreams)
+    fulfil(config, Wish([shipped.ENGINE.name], settings=settings, counts_usage=bool(usage), usage_address=usage))
+    return config
 
 
 def _numeric(address: Address) -> Address:

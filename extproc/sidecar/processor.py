@@ -86,7 +86,7 @@ class Processor:
         settings = self._settings(tuple(metadata))
         call.shadow = settings.shadow
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
-        call.identity = identify(call.request, call.tenants, settings.tenant, settings.user)
+        call.identity = identify(call.request, call.tenants, *settings.sources())
         models = access_of(call.identity, call.tenants, self.knowledge.catalog)
         return admit(call.request, call.endpoint, call.identity, models, settings)
 

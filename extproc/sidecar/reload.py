@@ -9,12 +9,12 @@ from datetime import date
 from operator import attrgetter
 from pathlib import Path
 
-from extproc import tenants
 from extproc.isolation.identity import Tenants
 from extproc.isolation.salt import Secret
 from extproc.problem import Problem
 from extproc.sidecar import secret
 from extproc.sidecar.log import log
+from extproc.tenants import file as tenants_file
 
 _POLL_SECONDS = 0.1
 _NAMES_IN_A_LINE = 200
@@ -87,17 +87,17 @@ class TenantsFile(FollowedFile):
 
     def __init__(self, path: Path | None, on_failure: Callable[[], None], knows_base_models: bool = True) -> None:
         """Without a `path` it follows the file that the commands edit by default, which may come into being later."""
-        super().__init__("tenants", path or tenants.DEFAULT_PATH, on_failure)
+        super().__init__("tenants", path or tenants_file.DEFAULT_PATH, on_failure)
         self._knows_base_models = knows_base_models
-        self.is_missing = path is None and not tenants.DEFAULT_PATH.exists()
-        self._take(Tenants() if self.is_missing else tenants.load(path or tenants.DEFAULT_PATH))
+        self.is_missing = path is None and not tenants_file.DEFAULT_PATH.exists()
+        self._take(Tenants() if self.is_missing else tenants_file.load(path or tenants_file.DEFAULT_PATH))
 
     def next_expiries(self) -> dict[str, date]:
         """For each tenant that is not disabled, the day on which the first of its working keys stops."""
         return {key.tenant: key.expires for key in self._expiring if key.expires and not key.is_expired}
 
     def _load(self, content: bytes, path: Path) -> None:
-        self._take(tenants.parse(tenants.decode(content, path), path)[0])
+        self._take(tenants_file.parse(tenants_file.decode(content, path).text, path)[0])
 
     def _take(self, file: Tenants) -> None:
         expiring = (key for key in file.keys.values() if key.expires and not file.policies[key.tenant].disabled)

@@ -19,7 +19,7 @@ from extproc.sidecar.log import die, flush, log, log_fault, take_over
 from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Knowledge, Processor, Stream
 from extproc.sidecar.scheduler import Scheduler
-from extproc.tenants import collector_paused
+from extproc.tenants.file import collector_paused
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _OPTIONS = (

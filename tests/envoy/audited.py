@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from extproc.audit.verify.prompts import shuffler
 from extproc.local.standin.cache import tokenize
 from extproc.local.standin.engine import Engine, Job
 from extproc.local.standin.server import make_app
+from extproc.verify.prompts import shuffler
 from tests.servers import serving
 from tests.verify import verify
 
@@ -32,9 +32,9 @@ def modelled_time(monkeypatch, request):
     seeded = random.Random(request.node.nodeid)
     for name in ("random", "getrandbits", "randbytes"):
         monkeypatch.setattr(shuffler, name, getattr(seeded, name))
-    monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
-    monkeypatch.setattr("extproc.audit.verify.target.sleep", lambda _: None)
-    monkeypatch.setattr("extproc.audit.verify.audit._LONG_WORDS", 270)
+    monkeypatch.setattr("extproc.verify.target.perf_counter", lambda: Clock.seconds)
+    monkeypatch.setattr("extproc.verify.target.sleep", lambda _: None)
+    monkeypatch.setattr("extproc.verify.audit._LONG_WORDS", 270)
 
 
 class Faulty(Engine):

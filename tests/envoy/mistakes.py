@@ -2,7 +2,7 @@
 
 import copy
 
-from extproc.local.listener import EnvoyConfig
+from tests.configs import EnvoyConfig
 
 TYPE = "type.googleapis.com/envoy.extensions."
 EXT_PROC = "envoy.filters.http.ext_proc"

@@ -7,10 +7,10 @@ import openai
 import pytest
 from aiohttp import web
 
-from extproc import edits
 from extproc.local.standin.engine import MAX_TOKENS, Engine
 from extproc.local.standin.server import make_app
 from extproc.sidecar.model_reader import MAX_LIST_BYTES
+from extproc.tenants import edits
 from extproc.upstream import Upstream
 from tests.common import eventually
 from tests.people import KEYS, TENANTS, bearer

@@ -6,8 +6,8 @@ import resource
 import aiohttp
 import pytest
 
-from extproc import keys
 from extproc.isolation.identity import Key
+from extproc.tenants import keys
 from tests.common import eventually, salt_of
 from tests.envoy import raw
 from tests.people import bearer

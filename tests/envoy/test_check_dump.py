@@ -2,21 +2,17 @@
 
 import json
 
-from extproc.audit.check import config, run
+from tests.check import rules_of
 from tests.envoy.mistakes import edited, failure_mode_allow
-
-
-def rules(path):
-    return [finding.rule for finding in run.check(config.load(path))]
 
 
 def dumped(site, tmp_path):
     (tmp_path / "dump.json").write_text(site.admin.get("/config_dump").text)
-    return rules(tmp_path / "dump.json")
+    return rules_of(tmp_path / "dump.json")
 
 
 def test_what_up_renders_and_its_dump_are_sound(site, tmp_path):
-    assert rules(site.state.envoy_config) == []
+    assert rules_of(site.state.envoy_config) == []
     assert dumped(site, tmp_path) == []
 
 
@@ -39,5 +35,5 @@ def test_routes_from_a_control_plane_are_unproven_in_the_bootstrap_and_judged_in
     dynamic = edited()
     dynamic.set_upstream = lambda _: from_file(dynamic)
     site = own_envoy.open(dynamic)
-    assert "dynamic-config" in rules(site.state.envoy_config)
+    assert "dynamic-config" in rules_of(site.state.envoy_config)
     assert dumped(site, tmp_path) == ["path-rewrite"]

@@ -11,15 +11,15 @@ CONFIGS = int(os.environ.get("TRUTH_CONFIGS", "25"))
 SEED = int(os.environ.get("TRUTH_SEED", "30"))
 
 
-def test_the_unchanged_configs_are_sound_serve_and_leak_nothing(own_envoy):
-    trials = Trials(own_envoy)
+def test_the_unchanged_configs_are_sound_serve_and_leak_nothing(own):
+    trials = Trials(own)
     for name in trials.shipped:
         outcome = trials.run(trials.unchanged(name))
         assert (outcome.sound, outcome.served, outcome.leaks) == (True, True, []), name
 
 
-def test_no_config_that_leaks_is_called_sound(own_envoy):
-    trials = Trials(own_envoy)
+def test_no_config_that_leaks_is_called_sound(own):
+    trials = Trials(own)
     outcomes = [trials.run(trials.changed(seed)) for seed in range(SEED, SEED + CONFIGS)]
     loaded = [each for each in outcomes if each.loaded]
     leaked = [each for each in loaded if each.leaks]

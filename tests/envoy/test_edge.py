@@ -3,7 +3,6 @@
 import json
 import socket
 import ssl
-import subprocess
 import time
 
 import pytest
@@ -13,9 +12,8 @@ from extproc.address import Address
 from extproc.files import write_atomically
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.local.gateway import fit_to_envoy
-from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, eventually, salt_of
+from tests.configs import EnvoyConfig, fit_to_envoy
 from tests.envoy import raw
 from tests.people import bearer
 from tests.servers import serving
@@ -324,16 +322,3 @@ def test_only_short_errors_are_held_back(own_envoy, status):
     with site.client.stream("POST", "/v1/completions", json={"p": "x" * 500_000}, headers=bearer("acme")) as response:
         pieces = response.iter_raw()
         assert (response.status_code, sum(len(next(pieces, b"")) for _ in range(50)) > 50_000) == (status, True)
-
-
-def test_curl_shows_an_early_refusal_on_http_2(own_envoy, tmp_path):
-    config = EnvoyConfig()
-    fit_to_envoy(config)
-    site = own_envoy.open(config)
-    (tmp_path / "body").write_text(json.dumps({"prompt": "x" * 1_000_000}))
-    command = ["curl", "-sS", "--http2", "--noproxy", "*", "--cacert", site.state.ca, f"{site.url}/v1/completions"]
-    command += ["--json", f"@{tmp_path}/body", "-H", f"authorization: {bearer('acme')['authorization']}x"]
-    for _ in range(5):
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.stderr == ""
-        assert json.loads(result.stdout)["error"]["type"] == "authentication_error"

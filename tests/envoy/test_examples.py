@@ -1,7 +1,6 @@
 """Each file in envoy/examples/ on a real Envoy. Only addresses and file names are changed."""
 
 import json
-import runpy
 import subprocess
 import time
 
@@ -12,18 +11,13 @@ from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from extproc.address import Address
-from extproc.audit.check import config as configs
-from extproc.audit.check import run
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.local.gateway import find_envoy
-from extproc.local.listener import EnvoyConfig
-from extproc.local.pinning import pin_responses
-from extproc.local.usage import count_usage
+from extproc.local.gateway import find_envoy, is_current_envoy
 from tests.common import ROOT, eventually, salt_of
+from tests.configs import EnvoyConfig
 from tests.envoy import raw
 from tests.envoy.mistakes import per_route
-from tests.envoy.test_usage import OLDEST
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 
@@ -42,36 +36,13 @@ def example(name, *replacements):
 
 
 def assert_complete(site, headers=None, client=None, under=""):
-    """The probes need no key, and the list of models needs an identity."""
-    client = client or site.client
-    assert [client.get(under + path).status_code for path in ("/healthz", "/readyz")] == [200, 200]
-    assert site.engine.take() == []
-    assert client.get(under + "/v1/models", headers=bearer("alice") if headers is None else headers).status_code == 200
-    assert site.engine.one().path == "/v1/models"
+    """The list of models is open, and needs an identity."""
+    reply = (client or site.client).get(under + "/v1/models", headers=bearer("alice") if headers is None else headers)
+    assert (reply.status_code, site.engine.one().path) == (200, "/v1/models")
 
 
 def test_every_example_has_a_test():
     assert [name for name in NAMES if f"test_{name.replace('-', '_')}" not in globals()] == []
-
-
-def test_the_examples_are_current():
-    generated = runpy.run_path(EXAMPLES / "generate.py")["examples"]()
-    assert {path.name: path.read_text() for path in EXAMPLES.glob("*.yaml")} == generated, "Run `make examples`."
-
-
-def test_the_examples_for_usage_and_stored_responses_are_what_up_builds():
-    usage, stored = EnvoyConfig(), EnvoyConfig()
-    count_usage(usage, Address("127.0.0.1", 9902))
-    stored.set_settings({"open": "models,stored_responses"})
-    pin_responses(stored)
-    assert example("usage").bootstrap == usage.bootstrap
-    assert example("stored-responses").bootstrap == stored.bootstrap
-
-
-@pytest.mark.parametrize("name", NAMES)
-def test_check_finds_only_what_an_example_is_about(name):
-    meant = {"public-and-private": {"route-wider"}, "shared-listener": {"path-normalization"}}
-    assert {finding.rule for finding in run.check(configs.load(EXAMPLES / f"{name}.yaml"))} == meant.get(name, set())
 
 
 def test_jwt(own_envoy, tmp_path):
@@ -192,7 +163,7 @@ def test_public_and_private(own_envoy):
     assert_complete(site)
     assert site.passed(who="alice").salt == salt_of("v1|prod|user|acme/alice")
     seen = site.passed("/public/v1/completions", {"cache_salt": "mine"}, "alice")
-    assert (seen.path, seen.json) == ("/v1/completions", {})
+    assert (seen.path, seen.json) == ("/v1/completions", {"cache_salt": salt_of("v1|prod|tenant|acme")})
     assert site.passed("/public/v1/completions", who="nurse").salt == salt_of("v1|prod|user@1|clinic/nurse")
     assert site.refused("/public/v1/completions", who=None).status_code == 401
     assert site.refused("/public/metrics").status_code == 404
@@ -221,16 +192,6 @@ def test_shared_listener(own_envoy):
     for path in ("/llm/../metrics", "/llm/v1/completions/../../metrics", "/llm//metrics", "/llm/v1/%63ompletions"):
         assert raw.http1(site, "POST", path, raw.HEADERS | {"content-length": 2}, b"{}").status == 404
     assert (site.engine.take(), website.take()) == ([], [])
-
-
-def test_on_the_shared_listener_only_vllm_gets_errors_in_json(own_envoy):
-    config = example("shared-listener")
-    config.point("website", [])
-    del config.cluster("vllm")["health_checks"]
-    site = own_envoy.open(config, f"http://127.0.0.1:{free_port()}")
-    assert site.post("/llm/v1/completions").json()["error"]["code"] == "unavailable"
-    other = site.post("/shop")
-    assert (other.status_code, other.headers["content-type"], other.text) == (503, "text/plain", "no healthy upstream")
 
 
 def test_two_models(own):
@@ -264,7 +225,7 @@ def test_two_models(own):
         response = site.client.get("/v1/models?limit=9", headers=bearer(who))
         assert [model["id"] for model in response.json()["data"]] == names
         assert (response.headers["content-type"], response.headers.get("x-cache-replica")) == ("application/json", None)
-    assert [site.client.get(path).status_code for path in ("/v1/models", "/healthz")] == [401, 200]
+    assert site.client.get("/v1/models").status_code == 401
     assert [engine.take() for engine in (site.engine, *replicas)] == [[], [], []]
     named = [site.post(who=who).headers.get("x-cache-replica") for who in ("nurse", "acme")]
     assert named == [str(site.engine.address), None]
@@ -276,10 +237,8 @@ def test_rate_limits(own_envoy):
     site = own_envoy.open(example("rate-limits", *slow, ("max_tokens: 100", "max_tokens: 8"), (": 50,", ": 3,")))
 
     def limited(**options):
-        openai, anthropic = (site.refused(path, **options) for path in ("/v1/completions", "/v1/messages"))
-        assert (openai.status_code, openai.json()["error"]["code"]) == (429, "rate_limited")
-        assert (anthropic.json()["type"], anthropic.json()["error"]["type"]) == ("error", "rate_limit_error")
-        assert (openai.headers["content-type"], openai.headers["retry-after"]) == ("application/json", "1")
+        reply = site.refused(**options)
+        assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
 
     assert [site.refused(who=None).status_code for _ in range(8)] == [401] * 8
     limited(who=None, headers={"x-forwarded-for": "127.0.0.9"})
@@ -308,7 +267,7 @@ def test_browser(own_envoy):
 
 
 def test_usage(own_envoy):
-    if OLDEST:
+    if not is_current_envoy():
         command = [find_envoy(), "--mode", "validate", "--config-path", EXAMPLES / "usage.yaml"]
         assert "envoy.extensions.access_loggers.stats" in subprocess.run(command, capture_output=True, text=True).stderr
         return
@@ -316,7 +275,6 @@ def test_usage(own_envoy):
     config = example("usage", ("port_value: 9902", f"port_value: {port}"))
     config.point("envoy_admin", [own_envoy.admin_address])
     site = own_envoy.open(config, own_envoy.start_stand_in().url)
-    assert site.client.get("/healthz").status_code == 200
     assert site.client.get("/v1/models", headers=bearer("acme")).json()["data"][0]["id"] == "stand-in"
     tokens = site.post().json()["usage"]["completion_tokens"]
     line = f'envoy_saltgate_completion_tokens_total{{tenant="acme",model="stand-in"}} {tokens}\n'

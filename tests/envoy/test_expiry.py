@@ -4,9 +4,9 @@ from datetime import UTC, date, datetime
 
 import httpx
 
-from extproc import keys
 from extproc.isolation.identity import Key, key_hash, today
 from extproc.local.child import free_port
+from extproc.tenants import keys
 from tests.common import eventually, salt_of, saltgate
 from tests.envoy.test_metrics import scrape
 

@@ -7,9 +7,9 @@ from contextlib import ExitStack
 import pytest
 
 from extproc.local import certs
-from extproc.local.listener import EnvoyConfig
 from extproc.upstream import Upstream
 from tests.common import eventually
+from tests.configs import EnvoyConfig
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
 from tests.site import Site

@@ -11,10 +11,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from extproc.cli import main
 from extproc.local.child import free_port
-from extproc.local.listener import EnvoyConfig
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, eventually, salt_of
+from tests.configs import EnvoyConfig
 from tests.envoy.audited import Clock, Faulty
+from tests.patch import without_the_filters_for_curl
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 from tests.site import Site
@@ -98,8 +99,9 @@ def test_a_refusal_in_anthropics_shape(old):
     assert not missing("refusal_keys_anthropic", key_paths(old.refused("/v1/messages", who=None).json()))
 
 
-def test_the_old_listener_is_sound():
-    run = check(RELEASE / "envoy.yaml")
+def test_the_old_listener_is_sound_after_its_upgrade_step(tmp_path):
+    (tmp_path / "envoy.yaml").write_text(without_the_filters_for_curl((RELEASE / "envoy.yaml").read_text()))
+    run = check(tmp_path / "envoy.yaml")
     assert run.exit_code == 0, run.output
 
 
@@ -154,7 +156,7 @@ def test_todays_access_log(site):
 
 
 def test_the_json_of_verify(own_envoy, monkeypatch):
-    monkeypatch.setattr("extproc.audit.verify.target.perf_counter", lambda: Clock.seconds)
+    monkeypatch.setattr("extproc.verify.target.perf_counter", lambda: Clock.seconds)
     port = own_envoy.enter_context(serving(make_app(Faulty())))
     site = own_envoy.open(old_config(), f"http://127.0.0.1:{port}")
     flags = ("--endpoint", "chat", "--prompt-words", 80, "--repeats", 1)

@@ -16,8 +16,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from extproc.address import Address
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import find_envoy
-from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, eventually, salt_of
+from tests.configs import EnvoyConfig
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
 from tests.patch import CLAIM, NAMES, checked, original, patched
 from tests.people import TENANTS, bearer

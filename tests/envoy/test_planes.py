@@ -9,8 +9,8 @@ import yaml
 from click.testing import CliRunner
 
 from extproc.cli import main
-from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT
+from tests.configs import EnvoyConfig
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
 from tests.people import TENANTS
 from tests.servers import serving

@@ -6,11 +6,12 @@ from hashlib import sha256
 import httpx
 import pytest
 
-from extproc import __version__, keys
+from extproc import __version__
 from extproc.address import Address
 from extproc.files import write_atomically
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port
+from extproc.tenants import keys
 from tests.common import SALTGATE, SECRET, eventually, salt_of, saltgate
 from tests.envoy.test_metrics import scrape, start
 from tests.people import HASHES, TENANTS

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from extproc import keys
+from extproc.tenants import keys
 from tests.common import eventually, salt_of
 from tests.envoy.load import steady_load
 from tests.envoy.test_fail_closed import FAULTY

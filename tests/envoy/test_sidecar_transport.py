@@ -18,11 +18,11 @@ from extproc.address import Address
 from extproc.cli import main
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.local.listener import EnvoyConfig
 from extproc.problem import Problem
 from extproc.sidecar.config import TlsFiles
 from extproc.sidecar.transport import MutualTls
 from tests.common import SALTGATE, SECRET, eventually, saltgate
+from tests.configs import EnvoyConfig
 from tests.site import Site
 
 SERVERS, CLIENTS, STRANGERS = (certs.new_authority() for _ in range(3))

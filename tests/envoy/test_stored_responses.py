@@ -11,13 +11,11 @@ import pytest
 from langchain_openai import ChatOpenAI
 
 from extproc.local.child import free_port
-from extproc.local.gateway import fit_to_envoy
-from extproc.local.listener import EnvoyConfig
-from extproc.local.pinning import pin_responses
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
 from extproc.upstream import Upstream
 from tests.common import eventually
+from tests.configs import EnvoyConfig, fit_to_envoy, pin_responses
 from tests.envoy.test_up import add_key, running
 from tests.envoy.test_usage import OLDEST
 from tests.people import KEYS, bearer

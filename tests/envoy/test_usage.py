@@ -3,12 +3,11 @@
 import asyncio
 import json
 import re
-import subprocess
 import threading
 import time
 from collections import Counter
 from datetime import date
-from functools import wraps
+from functools import cache, wraps
 
 import httpx
 import pytest
@@ -16,25 +15,24 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from extproc import keys
 from extproc.address import Address
 from extproc.isolation.endpoints import ENDPOINTS
 from extproc.isolation.identity import Key
-from extproc.local import usage
 from extproc.local.child import free_port
-from extproc.local.gateway import find_envoy, fit_to_envoy
-from extproc.local.listener import EnvoyConfig
+from extproc.local.gateway import is_current_envoy
 from extproc.local.standin.apis import APIS
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
-from extproc.problem import Problem
-from tests.common import ROOT
+from extproc.tenants import keys
+from tests.common import ROOT, saltgate
+from tests.configs import EnvoyConfig, count_usage, fit_to_envoy
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 from tests.site import Site
 
-OLDEST = "/1.36." in subprocess.run([find_envoy(), "--version"], capture_output=True, text=True).stdout
+OLDEST = not is_current_envoy()
 ODD = 'a.b "c" \\n{d="e"},%REQ(x)% é'
+DOTTED = {"a.b": "a.b", "a.b.": "a.b%2E", ".a.b": "%2Ea.b", "a..b": "a..b", "a.b..": "a.b.%2E", "a.b%2E": "a.b%252E"}
 USAGE = {"prompt_tokens": 100, "completion_tokens": 7, "prompt_tokens_details": {"cached_tokens": 64}}
 COUNTED = {"prompt_tokens": 100, "completion_tokens": 7, "cached_tokens": 64, "replies": 1}
 
@@ -64,7 +62,10 @@ class Counting(Site):
         @web.middleware
         async def scripted(request, handler):
             if "x-script" not in request.headers:
-                return await handler(request)
+                response = await handler(request)
+                if not response.prepared:
+                    response.enable_compression()  # for a client that takes it
+                return response
             response = web.StreamResponse(status=int(request.headers["x-script"]))
             await response.prepare(request)
             for piece in self.pieces:
@@ -81,11 +82,13 @@ class Counting(Site):
         self.sidecar_metrics, self.metrics = (Address("127.0.0.1", free_port()) for _ in range(2))
         self.state.tenants.write_text(TENANTS.replace("globex:", json.dumps(ODD) + ":"))
         keys.add(self.state.tenants, "a-key-that-expires", Key("acme", expires=date.max))
+        for number, tenant in enumerate(DOTTED):
+            keys.add(self.state.tenants, f"dotted-{number}", Key(tenant))
         self.start_sidecar("--admin", self.sidecar_metrics)
         config = EnvoyConfig()
         fit_to_envoy(config)
         config.set_settings({"open": "tokenize"})
-        usage.count_usage(config, self.metrics, self.admin_address)
+        count_usage(config, self.metrics, self.admin_address)
         self.scraper = self.enter_context(httpx.Client(base_url=f"http://{self.metrics}", trust_env=False))
         return self.open(config, f"http://127.0.0.1:{self.enter_context(serving(app))}")
 
@@ -128,14 +131,17 @@ def counting(tmp_path_factory):
         yield None if OLDEST else site.begin()
 
 
+@cache
+def refusal_of_up():
+    return saltgate("up", "--usage", "--port", free_port()).stderr
+
+
 def or_refused(test):
     @wraps(test)
     def run(**fixtures):
         if OLDEST:
-            with pytest.raises(Problem, match=r"^--usage needs Envoy 1\.40 or later, and \S+ is 1\.36\.$"):
-                usage.require_stats_logger()
+            assert "--usage needs Envoy 1.40 or later" in refusal_of_up()
         else:
-            usage.require_stats_logger()
             test(**fixtures)
 
     return run
@@ -235,6 +241,21 @@ def test_a_client_adds_no_label(counting):
         counting.scripted(whole(**body, usage=USAGE), body=body, status=404)
         counting.scripted(whole(**body, usage=USAGE), body=body, path="/tokenize")
     assert set(counting.counts()) == set(before)
+
+
+@or_refused
+def test_a_client_that_takes_gzip_is_counted(counting):
+    before = counting.counts()
+    tokens = counting.post(headers={"accept-encoding": "gzip"}).json()["usage"]["completion_tokens"]
+    assert (counting.counts() - before)["acme", "stand-in", "completion_tokens"] == tokens
+
+
+@or_refused
+def test_names_that_differ_by_a_dot_have_counters_of_their_own(counting):
+    for number, label in enumerate(DOTTED.values()):
+        before, counting.pieces = counting.counts(), [whole(usage=USAGE)]
+        counting.post(who=None, headers={"x-script": "200", "api-key": f"dotted-{number}"})
+        assert counting.counts() - before == under(label, "m", COUNTED)
 
 
 @or_refused

@@ -11,14 +11,14 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
-from extproc.audit.verify.apis import APIS, Case, Mode
-from extproc.audit.verify.audit import _LONG_WORDS as LONG_WORDS
-from extproc.audit.verify.target import Caller, Target
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.standin.cache import ExternalTier, MemoryTier
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
+from extproc.verify.apis import APIS, Case, Mode
+from extproc.verify.audit import _LONG_WORDS as LONG_WORDS
+from extproc.verify.target import Caller, Target
 from tests.common import ROOT
 from tests.envoy.audited import (
     COUNTED,
@@ -90,7 +90,7 @@ def test_a_leak_in_one_direction(own, reader, direction, leaks, verdict):
 
 @pytest.mark.parametrize("leaks", [False, True])
 def test_a_leak_of_long_prompts_only(own, monkeypatch, leaks):
-    monkeypatch.setattr("extproc.audit.verify.audit._LONG_WORDS", LONG_WORDS)
+    monkeypatch.setattr("extproc.verify.audit._LONG_WORDS", LONG_WORDS)
     result = plain(own, Faulty(lambda job: leaks and len(job.tokens) > 512))(*MESSAGES)
     assert named(result, "leak") == ["messages, whole, long"] * leaks
     assert result["verdict"] == ("leak" if leaks else "isolated")
@@ -149,7 +149,7 @@ def test_a_tenants_own_hit_on_a_long_chat_template_is_no_leak(own, monkeypatch):
 
     assert plain(own, Templated())(*MESSAGES)["verdict"] == "isolated"
 
-    monkeypatch.setattr("extproc.audit.verify.trials.shuffler.shuffle", list.reverse)  # the probe comes last
+    monkeypatch.setattr("extproc.verify.trials.shuffler.shuffle", list.reverse)  # the probe comes last
     # Only the counts are judged here. The timing of all cases together relies on the shuffle.
     rows = [each for each in plain(own, Templated())(*MESSAGES)["cache"] if each["name"].startswith("messages")]
     assert [(each["verdict"], each["counts"]["other"]) for each in rows] == [("isolated", 80)] * 5

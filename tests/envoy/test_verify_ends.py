@@ -65,7 +65,7 @@ def test_a_stream_of_only_pings(own, monkeypatch):
         streams = request.method == "POST" and (await request.json()).get("stream")
         return await (pings(request) if streams else handler(request))
 
-    monkeypatch.setattr("extproc.audit.verify.target.monotonic", lambda: Clock.seconds)
+    monkeypatch.setattr("extproc.verify.target.monotonic", lambda: Clock.seconds)
     port = own.enter_context(serving(app_of(Faulty(), front, on_streams)))
     result = verify(f"http://127.0.0.1:{port}", *SMALL, *MESSAGES)
     assert result["verdict"] == "inconclusive"
@@ -89,7 +89,7 @@ def test_a_crash_is_no_verdict(monkeypatch, error):
     def crash(*_):
         raise error
 
-    monkeypatch.setattr("extproc.audit.verify.audit.Audit.run", crash)
+    monkeypatch.setattr("extproc.verify.audit.Audit.run", crash)
     monkeypatch.setattr("extproc.audit.check.run.check", crash)
     assert invoke(f"http://127.0.0.1:{free_port()}").exit_code not in (0, 1, 3)
     assert CliRunner().invoke(main, ["check", str(ROOT / "envoy/envoy.yaml")]).exit_code not in (0, 1)
@@ -102,7 +102,7 @@ def test_a_closed_pipe_is_no_verdict(monkeypatch):
         except BrokenPipeError:
             raise SystemExit(1) from None
 
-    monkeypatch.setattr("extproc.audit.verify.terminal.print_table", as_rich_does)
+    monkeypatch.setattr("extproc.verify.terminal.print_table", as_rich_does)
     assert invoke(f"http://127.0.0.1:{free_port()}").exit_code == 74
 
 

@@ -7,11 +7,11 @@ from functools import partial
 import pytest
 from aiohttp import web
 
-from extproc.audit.verify.target import Target
-from extproc.local.listener import EnvoyConfig
 from extproc.local.standin.cache import ExternalTier, MemoryTier
 from extproc.upstream import Upstream
+from extproc.verify.target import Target
 from tests.common import ROOT
+from tests.configs import EnvoyConfig
 from tests.envoy.audited import (
     MESSAGES,
     SMALL,

@@ -12,8 +12,8 @@ import yaml
 
 from extproc.local import certs
 from extproc.local.child import Child, free_port
-from extproc.local.listener import EnvoyConfig
 from tests.common import ROOT, saltgate
+from tests.configs import EnvoyConfig
 
 
 def run(*words, input=None):

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-from extproc import tenants
 from extproc.isolation import endpoints, rules
 from extproc.isolation.admission import admit
 from extproc.isolation.catalog import access_of
@@ -11,6 +10,7 @@ from extproc.isolation.identity import identify
 from extproc.isolation.request import Request
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
+from extproc.tenants import file as tenants
 from tests import common, people
 
 SECRET = Secret.from_hex(common.SECRET)

@@ -5,19 +5,18 @@ import json
 import pytest
 
 from extproc.address import Address
-from extproc.audit.check import config as configs
-from extproc.audit.check import run
-from extproc.local.listener import EnvoyConfig
-from extproc.local.pinning import pin_responses
-from extproc.local.usage import count_usage
-from tests.check import after, before, both, cluster, config_on, named, rules, start
+from extproc.isolation.affinity import HEADER
+from extproc.local import listener
+from extproc.local.up import render
+from extproc.upstream import Upstream
+from tests.check import after, before, both, cluster, config_on, named, rules, rules_of, start
 from tests.common import ROOT
+from tests.configs import EnvoyConfig
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
+from tests.envoy.truth.changes import host
 
 SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").glob("*.yaml"))]
-# The warnings that an example gets by design.
-MEANT = {"public-and-private": {"route-wider"}, "shared-listener": {"path-normalization"}}
 JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
 
 
@@ -61,13 +60,23 @@ def alias_of_vllm(c):
     unguarded({"cluster": "other"})(c)
 
 
+def renamed(name):
+    return lambda c: c.bootstrap.update(json.loads(json.dumps(c.bootstrap).replace('"vllm"', json.dumps(name))))
+
+
+def moved_by_the_body(c):
+    before("json_to_metadata", "JsonToMetadata", request_rules=FROM_BODY)(c)
+    hosted = {
+        "filter": "envoy.filters.http.json_to_metadata",
+        "path": [{"key": "model"}],
+        "value": {"present_match": True},
+    }
+    c.routes.insert(0, {"match": {"prefix": "/", "dynamic_metadata": [hosted]}, "route": {"cluster": "website"}})
+
+
 def second_source(c):
     c.routes.insert(0, json.loads(json.dumps(c.routes[0])))
     per_route(c, overrides={"grpc_initial_metadata": [{"key": "saltgate-tenant", "value": "api-key"}]})
-
-
-def log_fields(c):
-    return c.manager["access_log"][0]["typed_config"]["log_format"]["json_format"]
 
 
 def jwt_filter(c):
@@ -165,7 +174,7 @@ CONFIGS = [
     ("no-sidecar", m.disabled_on_route),
     ("no-sidecar", m.second_listener(8080)),
     ("no-sidecar", off_on_route(EXT_PROC, **{"@type": FILTER_CONFIG, "disabled": True})),
-    ("no-sidecar path-normalization", first_route({"cluster": "vllm"}), "shared-listener"),
+    ("no-sidecar", first_route({"cluster": "vllm"}), "shared-listener"),
     ("no-sidecar", unguarded({"cluster_header": "x-cluster"})),
     ("no-sidecar route-refused", unguarded({"weighted_clusters": {"clusters": [{"name": "a"}, {"name": "vllm"}]}})),
     ("no-sidecar route-refused", unguarded({"cluster": "a", "request_mirror_policies": [{"cluster": "vllm"}]})),
@@ -227,7 +236,7 @@ CONFIGS = [
     ("path-rewrite", action(prefix_rewrite="/v2/")),
     ("path-rewrite", action(regex_rewrite={"pattern": {"regex": "^/v1/embeddings"}, "substitution": "/v2/embed"})),
     ("path-rewrite", setting("saltgate-path-prefix", "/llm")),
-    ("path-rewrite path-normalization", action(prefix_rewrite="/cohere/"), "shared-listener"),
+    ("path-rewrite", action(prefix_rewrite="/cohere/"), "shared-listener"),
     ("reroute-after", after("json_to_metadata", "JsonToMetadata", request_rules=FROM_BODY)),
     ("reroute-after", after("ext_authz", "ExtAuthz", clear_route_cache=True)),
     ("body-change-after", after("decompressor", "Decompressor")),
@@ -253,21 +262,13 @@ CONFIGS = [
     ("not-enforced", setting("saltgate-shadow", "true")),
     *(("unscoped-media", setting("saltgate-media", word)) for word in ("scoped", "shared")),
     ("scope-none", setting("saltgate-scope", "none")),
-    ("route-wider", lambda c: None, "public-and-private"),
+    ("route-wider", settings_on(0, "saltgate-scope", "none")),
     ("shared-namespace", second_source, "jwt"),
     ("shared-namespace", second_issuer, "jwt"),
     ("buffer-limit", lambda c: c.listener.pop("per_connection_buffer_limit_bytes")),
     ("buffer-limit", lambda c: c.manager.pop("http2_protocol_options")),
     ("", EnvoyConfig.shrink_buffers),
     ("buffer-limit", lambda c: c.routes[0].update(request_body_buffer_limit=2**20)),
-    ("no-memory-bound", lambda c: c.bootstrap["overload_manager"].pop("actions")),
-    ("no-memory-bound no-connection-cap", lambda c: c.bootstrap.pop("overload_manager")),
-    ("silent-connections", lambda c: c.listener["filter_chains"][0].pop("transport_socket_connect_timeout")),
-    ("silent-connections", lambda c: c.manager["common_http_protocol_options"].update(idle_timeout="0s")),
-    ("silent-connections", lambda c: c.manager.pop("request_headers_timeout")),
-    ("long-log-values", lambda c: log_fields(c).update(path="%PATH(NQ:ORIG_OR_PATH)%")),
-    ("long-log-values", lambda c: log_fields(c).update(agent="%REQ(USER-AGENT)%")),
-    ("long-log-values", lambda c: c.manager["access_log"][0]["typed_config"].pop("log_format")),
     ("panic-threshold", lambda c: c.cluster("vllm").pop("common_lb_config")),
     ("panic-threshold", lambda c: c.cluster("saltgate").pop("common_lb_config")),
     ("no-replica-retry", lambda c: c.routes[0]["route"].pop("retry_policy")),
@@ -281,16 +282,27 @@ CONFIGS = [
     ("", both(round_robin(), at("127.0.0.1"))),
     ("", round_robin(load_balancing_policy=typed_balancer("ring_hash", "RingHash"))),
     *((*case, "two-models") for case in BY_MARKER),
-    ("certificate-read-once", lambda c: c.tls.update(tls_certificates=[{"private_key": {"filename": "tls.key"}}])),
-    ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("accept_http_10")),
-    ("http1-clients", lambda c: c.manager["http_protocol_options"].pop("ignore_http_11_upgrade")),
-    ("no-request-id", lambda c: c.manager.pop("always_set_request_id_in_response")),
-    ("service-time", lambda c: c.manager["route_config"]["virtual_hosts"][0].pop("response_headers_to_remove")),
+    ("service-time reply-headers", lambda c: host(c).pop("response_headers_to_remove")),
+    ("reply-headers", lambda c: host(c).pop("response_headers_to_add")),
+    ("refusals-wrapped", lambda c: c.manager["local_reply_config"]["mappers"].pop(0)),
+    ("usage-uncounted", lambda c: c.routes[0].pop("request_headers_to_remove"), "usage"),
+    ("no-replica-retry", lambda c: c.routes[0]["route"]["retry_policy"].pop("retry_host_predicate")),
+    (
+        "",
+        action(
+            hash_policy=[{"header": {"header_name": "x-own"}, "terminal": True}, {"header": {"header_name": HEADER}}]
+        ),
+    ),
+    ("no-affinity", action(hash_policy=[{"header": {"header_name": "x-own"}}, {"header": {"header_name": HEADER}}])),
+    ("no-vllm-route closed-route", lambda c: c.routes[0].update(match={"path": "/metrics"})),
+    ("", both(lambda c: c.routes[0].update(match={"prefix": "/llm/"}), setting(*LLM))),
+    ("path-rewrite", both(lambda c: c.routes[0].update(match={"prefix": "/cohere/"}), setting(LLM[0], "/cohere"))),
+    ("", renamed("models")),
+    ("route-by-body reroute-before", moved_by_the_body, "shared-listener"),
     ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
     ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),
     ("response-timeout", lambda c: c.manager.pop("stream_idle_timeout")),
     ("circuit-breakers", lambda c: c.cluster("saltgate").pop("circuit_breakers")),
-    ("path-normalization", lambda c: c.manager.pop("merge_slashes")),
     ("no-retry", lambda c: c.ext_proc["grpc_service"].pop("retry_policy")),
     ("response-headers-sent", lambda c: c.ext_proc["processing_mode"].pop("response_header_mode")),
     ("no-health-check", lambda c: c.cluster("saltgate").pop("health_checks")),
@@ -309,7 +321,7 @@ CONFIGS = [
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
 def test_each_file_that_we_ship_is_sound(path):
-    assert {finding.rule for finding in run.check(configs.load(path))} == MEANT.get(path.stem, set())
+    assert set(rules_of(path)) == set()
 
 
 @pytest.mark.parametrize("case", CONFIGS, ids=lambda case: case[0] or "sound")
@@ -322,13 +334,11 @@ def test_a_config_gets_exactly_its_findings(case):
 
 @pytest.mark.parametrize("prefix", ["none", "/llm"])
 def test_what_up_renders_with_all_its_options_is_sound(prefix):
-    config = start()
-    config.shrink_buffers()
-    config.point("vllm", [Address("127.0.0.1", port) for port in (8000, 8001)])
-    config.set_settings({"path-prefix": prefix, "open": "models,stored_responses"})
-    pin_responses(config)
-    count_usage(config, Address("127.0.0.1", 9902), Address("127.0.0.1", 9901))
-    assert rules(config) == set()
+    replicas = [Upstream.parse(f"http://127.0.0.1:{port}") for port in (8000, 8001)]
+    settings = {"path-prefix": prefix, "open": "models,stored_responses", "user": "header:x-user"}
+    config = render(replicas, settings, Address("127.0.0.1", 9901), Address("127.0.0.1", 9902))
+    assert rules(EnvoyConfig(listener.dump(config))) == set()
+    assert [cluster.name for cluster in config.clusters] == ["saltgate", "vllm", "vllm-pinned", "envoy_admin"]
 
 
 def test_a_named_cluster_is_held_to_the_rules():
@@ -354,7 +364,16 @@ STORING = [
     ("unpinned-responses", pinned_balancer(common_lb_config=BOUNDED)),
     ("unpinned-responses no-affinity", pinned_balancer(lb_policy="ROUND_ROBIN")),
     ("unpinned-responses marker-route-unused", lambda c: c.ext_proc.pop("route_cache_action")),
-    ("", lambda c: (c.routes.pop(0), c.point("vllm", [Address("127.0.0.1", 8000)]))),
+    ("unused-pinning", setting("saltgate-open", "models")),
+    ("unpinned-responses", lambda c: c.point("vllm-pinned", [Address("another", 8000)])),
+    (
+        "",
+        lambda c: (
+            c.routes.pop(0),
+            c.bootstrap["static_resources"]["clusters"].pop(),
+            c.point("vllm", [Address("127.0.0.1", 8000)]),
+        ),
+    ),
 ]
 
 

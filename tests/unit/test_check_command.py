@@ -7,7 +7,7 @@ import textwrap
 import pytest
 import yaml
 
-from extproc.audit.check.view import camel
+from extproc.envoy.message import camel
 from tests.check import before, both, invoke, put
 from tests.common import ROOT, saltgate
 from tests.envoy.mistakes import EXT_PROC, edited, failure_mode_allow
@@ -61,6 +61,7 @@ def egctl(text):
 FORMS = {
     "a bootstrap": str,
     "a BOM and CRLF": lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+    "UTF-16, as PowerShell saves it": lambda text: text.encode("utf-16"),
     "a trailing ---": lambda text: f"---\n{text}---\n",
     "!ignore": lambda text: "!ignore anchors: [&name prod]\n" + text.replace("value: prod", "value: *name"),
     "JSON with tabs": lambda text: json.dumps(loaded(text), indent="\t"),
@@ -78,6 +79,7 @@ def test_each_form_is_judged_and_a_finding_gives_its_line(form):
     text = FORMS[form](WRONG)
     (finding,) = report(text)["findings"]
     assert (finding["rule"], finding["file"]) == ("failure-mode-allow", "standard input")
+    text = text.decode("utf-16") if isinstance(text, bytes) else text
     assert re.search('(failure_mode_allow|failureModeAllow)"?: true', text.splitlines()[finding["line"] - 1])
 
 
@@ -99,7 +101,14 @@ UNREADABLE = {
     "'failure_mode_allow' twice": SOUND.replace("message_timeout: 10s", MISTAKE),
     "under both of its names": SOUND.replace("message_timeout: 10s", "failureModeAllow: true"),
     "a value for failure_mode_allow": SOUND.replace("failure_mode_allow: false", "failure_mode_allow: y"),
-    "a value for normalize_path": SOUND.replace("normalize_path: true", "normalize_path: n"),
+    "a value for message_timeout": SOUND.replace("message_timeout: 10s", "message_timeout: [1e999]"),
+    "a value for timeout": SOUND.replace("timeout: 0s", "timeout: 1e999s"),
+    "more than 200,000 parts": (ROOT / "tests/cases/layouts/aliases.yaml").read_text(),
+    "more than 100 levels": "[" * 150 + "]" * 150,
+    "more than 100 levels deep": "a0: &a0 []\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(200)),
+    "not plain text": "? [a]\n: b\n",
+    "control characters": "static_resources: \x07",
+    "over 64 MiB": b" " * (2**26 + 1),
     "a merge key": SOUND.replace("message_timeout: 10s", "<<: {message_timeout: 10s}"),
     "the tag !env": SOUND.replace("value: prod", "value: !env NAME"),
     "must be a mapping": "static_resources: {listeners: [7]}",

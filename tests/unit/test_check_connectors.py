@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from extproc.audit.check import config as configs
-from extproc.audit.check import connector, run
-from extproc.local.listener import EnvoyConfig
-from tests.common import ROOT
-from tests.envoy.mistakes import per_route
+from extproc.engine import connector
+from extproc.envoy.survey import Survey
+from extproc.findings import is_sound
+from tests.configs import EnvoyConfig
+from tests.envoy.mistakes import edited, per_route, setting
 
 PLAIN_MODE = {"lmcache.use_layerwise": False, "lmcache.enable_blending": False}
 LMCACHE = "lmcache.integration.vllm."
@@ -34,8 +34,8 @@ def dynamic(module=LMCACHE + "lmcache_connector_v1"):
     return named("LMCacheConnectorV1Dynamic", module, **PLAIN_MODE)
 
 
-def public_and_private():
-    return EnvoyConfig((ROOT / "envoy/examples/public-and-private.yaml").read_text())
+def unsalted():
+    return edited(setting("saltgate-scope", "none"))
 
 
 def tagged():
@@ -80,20 +80,19 @@ CONNECTORS = [
     # The ADP connector
     ("", adp(require_cache_salt=True, key_namespace="x" * 64)),
     ("", adp(None, require_cache_salt=True)),
-    ("", adp(), public_and_private),
+    ("", adp(), unsalted),
     ("unknown-connector", adp("mine", require_cache_salt=True)),
     ("key-namespace", adp(require_cache_salt=True, key_namespace="é" * 33)),
     ("require-cache-salt", adp()),
-    ("unsalted-route", adp(require_cache_salt=True), public_and_private),
+    ("unsalted-route", adp(require_cache_salt=True), unsalted),
 ]
 
 
 @pytest.mark.parametrize("case", CONNECTORS, ids=lambda case: f"{case[1]['kv_connector']}: {case[0] or 'sound'}")
-def test_a_connector_adds_exactly_its_findings(tmp_path, case):
+def test_a_connector_adds_exactly_its_findings(case):
     expected, kv, *build = case
-    (tmp_path / "envoy.yaml").write_bytes((build[0] if build else EnvoyConfig)().dump())
-    config = configs.load(tmp_path / "envoy.yaml")
-    added = set(run.check(config, (), connector.parse(json.dumps(kv)))) - set(run.check(config))
+    paths = Survey((build[0] if build else EnvoyConfig)().model).guarded
+    added = [finding for part in connector.parse(json.dumps(kv)) for finding in connector.check(part, paths)]
     assert {finding.rule for finding in added} == set(expected.split())
     passes = set(expected.split()) <= {"transfer-proxy", "lmcache-storage", "require-cache-salt", "unsalted-route"}
-    assert run.is_sound(list(added)) == passes
+    assert is_sound(list(added)) == passes

@@ -6,8 +6,9 @@ import re
 import pytest
 import yaml
 
-from extproc.audit.check import connector, engine
-from extproc.audit.check.command import Command
+from extproc.engine import connector
+from extproc.engine import flags as engine
+from extproc.engine.command import Command
 from tests.check import invoke
 from tests.common import ROOT
 

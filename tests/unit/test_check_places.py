@@ -1,12 +1,15 @@
 """`saltgate check` passes a filter, an override, a gate or a cluster only if it is known to be harmless there."""
 
+from functools import partial
+
 import pytest
 
+from extproc.envoy.shipped import USAGE_SCRIPT
 from tests.check import after, before, both, cluster, config_on, named, put, rules, start, typed
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE
 from tests.envoy.test_planes import parsed
-from tests.envoy.truth.changes import GUNZIP, ROUTE, from_body, header, lua, mutation, script, skippable
+from tests.envoy.truth.changes import GUNZIP, ROUTE, early, from_body, header, lua, mutation, script, skippable
 
 OFF, ON = ({"@type": ROUTE + "FilterConfig", "disabled": off} for off in (True, False))
 AUTHZ = {"grpc_service": {"envoy_grpc": {"cluster_name": "authz"}}}
@@ -62,6 +65,13 @@ def only_on_another_route(position, config):
     return both(put(position, "elsewhere", disabled=True, typed_config=config), reply_route(("elsewhere", ON)))
 
 
+USAGE = typed("lua", "Lua", default_source_code={"inline_string": USAGE_SCRIPT})
+PICKER = typed("ext_proc", "ExternalProcessor", grpc_service={"envoy_grpc": {"cluster_name": "epp"}})
+BY_HEADER = {"use_http_header": True, "http_header_name": "X-To"}
+PICKED = vllm(type="ORIGINAL_DST", original_dst_lb_config=BY_HEADER, load_assignment=None, health_checks=None)
+STRIPPED = partial(early, mutations=[{"remove": "x-to"}])
+OVERRIDING = {"@type": TYPE + "load_balancing_policies.override_host.v3.OverrideHost"}
+OVERRIDE_HOST = {"policies": [{"typed_extension_config": {"name": "override", "typed_config": OVERRIDING}}]}
 REROUTING = put(0, "model", typed_config=from_body("model", "notes", "model"))
 CASES = {
     # Before saltgate
@@ -155,15 +165,36 @@ CASES = {
         only_on_another_route(-1, from_body("model", "notes", "model")),
     ),
     # Our own scripts
-    "our script under another name": ("", lambda c: named(c, "saltgate.whole_refusal").update(name="theirs")),
-    "another script under our name": (
-        "unknown-filter",
-        lambda c: named(c, "saltgate.whole_refusal").update(typed_config=lua("")),
-    ),
+    "our script under another name": ("", put(-1, "theirs", typed_config=USAGE)),
+    "another script under our name": ("unknown-filter", put(-1, "saltgate.cluster_gate", typed_config=lua(""))),
     "another script in place of ours, on a route": (
         "unknown-filter",
-        config_on(0, "saltgate.whole_refusal", typed("lua", "LuaPerRoute", source_code=script(""))),
+        both(
+            put(-1, "ours", typed_config=USAGE),
+            config_on(0, "ours", typed("lua", "LuaPerRoute", source_code=script(""))),
+        ),
     ),
+    # An endpoint picker
+    "a picker after the gate": ("endpoint-picker", both(PICKED, STRIPPED, put(-1, "epp", typed_config=PICKER))),
+    "a picker on a cluster that lists its hosts": (
+        "endpoint-picker",
+        both(vllm(load_balancing_policy=OVERRIDE_HOST), put(-1, "epp", typed_config=PICKER)),
+    ),
+    "a picker before saltgate": ("picker-first", both(PICKED, STRIPPED, put(0, "epp", typed_config=PICKER))),
+    "a picker whose header clients can send": (
+        "endpoint-picker upstream-chosen",
+        both(PICKED, put(-1, "epp", typed_config=PICKER)),
+    ),
+    "a picker whose header a filter copies from the client": (
+        "endpoint-picker upstream-chosen",
+        both(
+            PICKED,
+            STRIPPED,
+            put(-1, "epp", typed_config=PICKER),
+            put(0, "copy", typed_config=mutation("x-to", "%REQ(a)%")),
+        ),
+    ),
+    "that cluster without a picker": ("upstream-chosen", both(PICKED, STRIPPED)),
     # The gates
     "a route that switches the cluster's gate off": (
         "no-cluster-gate",

@@ -2,9 +2,9 @@
 
 import re
 
-from extproc.audit.check.rules import RULES, Level
+from extproc.findings import RULES, Level
 from tests.common import ROOT
-from tests.unit.test_check import CONFIGS
+from tests.unit.test_check import CONFIGS, STORING
 from tests.unit.test_check_connectors import CONNECTORS
 from tests.unit.test_check_engine import COMMANDS
 from tests.unit.test_check_places import CASES
@@ -16,20 +16,21 @@ LEVELS = {
         no-gate gate-misplaced no-cluster-gate marker-not-received marker-forged
         header-not-stripped source-not-sent source-not-set unverified-identity
         path-rewrite reroute-after body-change-after marker-route-unused route-settings-ignored
+        reroute-before picker-first
         connector-ignores-salt lmcache-mode key-namespace returns-address audio-in-video
     """,
     "unproven": """
         dynamic-config unknown-field unknown-filter unknown-gate unknown-source unknown-path unknown-cluster
-        unknown-connector unknown-lmcache-mode unknown-argument unscoped-media
+        unknown-connector unknown-lmcache-mode unknown-argument unscoped-media endpoint-picker
     """,
     "warning": """
         scope-none route-wider shared-namespace closed-route not-loopback
         require-cache-salt unsalted-route lmcache-storage transfer-proxy
         kv-events weak-hash grammar-cache media-cache media-urls suffix-corpus
-        buffer-limit message-timeout response-timeout circuit-breakers path-normalization no-retry
+        buffer-limit message-timeout response-timeout circuit-breakers no-retry
         response-headers-sent no-health-check cors-after decompressor
-        no-memory-bound no-connection-cap silent-connections long-log-values certificate-read-once
-        no-affinity unpinned-responses panic-threshold no-replica-retry http1-clients no-request-id service-time
+        route-by-body reply-headers refusals-wrapped usage-uncounted unused-pinning
+        no-affinity unpinned-responses panic-threshold no-replica-retry service-time
     """,
 }
 
@@ -40,7 +41,7 @@ def test_each_rule_keeps_its_level():
 
 
 def test_each_rule_has_a_case():
-    cases = (*CONFIGS, *CONNECTORS, *COMMANDS, *CASES.values())
+    cases = (*CONFIGS, *STORING, *CONNECTORS, *COMMANDS, *CASES.values())
     assert {rule for case in cases for rule in case[0].split()} == set(RULES)
 
 

@@ -4,9 +4,10 @@ import sys
 
 import pytest
 
-from extproc import keys, tenants
 from extproc.isolation.identity import Key
 from extproc.local.state import State
+from extproc.tenants import file as tenants
+from extproc.tenants import keys
 from tests.common import SECRET, saltgate
 
 

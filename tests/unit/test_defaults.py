@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from extproc import tenants
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
+from extproc.tenants import file as tenants
 from tests import people
 from tests.people import KEYS
 from tests.unit.rules import admission

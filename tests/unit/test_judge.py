@@ -7,13 +7,13 @@ from statistics import median
 
 import pytest
 
-from extproc.audit.verify import judge
-from extproc.audit.verify.apis import APIS, Api, Case
-from extproc.audit.verify.audit import Audit, Options
-from extproc.audit.verify.prompts import Prompts
-from extproc.audit.verify.results import Check, Counts, Timings, Verdict, overall
-from extproc.audit.verify.target import Caller, Reply, Sample, Target
-from extproc.audit.verify.trials import Probe, Trials
+from extproc.verify import judge
+from extproc.verify.apis import APIS, Api, Case
+from extproc.verify.audit import Audit, Options
+from extproc.verify.prompts import Prompts
+from extproc.verify.results import Check, Counts, Timings, Verdict, overall
+from extproc.verify.target import Caller, Reply, Sample, Target
+from extproc.verify.trials import Probe, Trials
 
 A, B = Caller("A"), Caller("B")
 
@@ -63,7 +63,7 @@ def numbered_prompts(monkeypatch):
     numbers = count()
     monkeypatch.setattr(Api, "fresh", lambda _, words: (next(numbers), words))
     monkeypatch.setattr(Api, "sibling", lambda api, _, words: api.fresh(words))
-    monkeypatch.setattr("extproc.audit.verify.trials.shuffler", random.Random(0))
+    monkeypatch.setattr("extproc.verify.trials.shuffler", random.Random(0))
 
 
 def timings(**how):

@@ -9,11 +9,12 @@ from datetime import UTC, date, datetime, timedelta, timezone
 import pytest
 from click.testing import CliRunner
 
-from extproc import keys, tenants
 from extproc.cli import main
 from extproc.isolation import identity
 from extproc.isolation.identity import Key
 from extproc.problem import Problem
+from extproc.tenants import file as tenants
+from extproc.tenants import keys
 from tests.common import SALTGATE
 
 A, B, C = "a" * 64, "b" * 64, "c" * 64

@@ -7,9 +7,10 @@ from itertools import cycle
 import pytest
 from yaml import Node
 
-from extproc import keys, tenants
 from extproc.isolation.identity import Key
 from extproc.problem import Problem
+from extproc.tenants import file as tenants
+from extproc.tenants import keys
 from tests.common import SALTGATE, saltgate
 
 A, B = "a" * 64, "b" * 64
@@ -35,6 +36,8 @@ tenants:
   other: {{disabled: true}}  # 12
 """,
     "key, then tenant": f"version: 1\ntenants:\n  acme:\n    keys:\n      - sha256: {A}\n  # 1\n  z: {{}}",
+    "folded label": f"version: 1\ntenants:\n  acme:\n    keys:\n      - sha256: {A}\n"
+    "        label: >\n          a # b\n\n  z:  # 1\n",
     "flow tenant": "version: 1\ntenants:\n  acme: {scope: user}  # 1\n",
     "null tenant": "version: 1\ntenants:\n  acme:  # 1\n  z:\n",
     "empty keys": "version: 1\ntenants:\n  acme:\n    keys: []  # 1\n    epoch: 2\n",
@@ -72,6 +75,7 @@ def test_edits_keep_comments_policies_and_line_ends(path, layout, newline):
     text = path.read_bytes().decode()
     assert re.findall(r"# \w+", text) == re.findall(r"# \d+", LAYOUTS[layout])
     assert set(re.findall(LINE_END, text)) <= line_ends
+    assert text.startswith("\ufeff")
 
 
 @pytest.mark.parametrize("ends", [("\n", "\r\n"), ("\r\n", "\n", "\n", "\n"), ("\r", "\n")], ids=repr)
@@ -105,12 +109,13 @@ def test_the_garbage_collector_never_searches_a_node_tree(path, work):
     assert (len(young_nodes), gc.isenabled()) == (0, True)
 
 
-def test_an_edit_that_would_reach_another_tenant_through_an_alias_is_refused(path):
-    text = "version: 1\ntenants:\n  a: &strict {scope: user}\n  b: *strict\n"
-    path.write_text(text)
-    with pytest.raises(Problem, match="by hand"):
-        keys.add(path, "key", Key("b"))
-    assert path.read_text() == text
+@pytest.mark.parametrize("tenant", ["a", "b"])
+def test_an_edit_reaches_no_other_tenant_through_an_anchor(path, tenant):
+    path.write_text("version: 1\ntenants:\n  a: &strict {scope: user}  # 1\n  b: *strict  # 2\n  c: *strict\n")
+    before = tenants.load(path)
+    keys.add(path, "key", Key(tenant))
+    assert (tenants.load(path).policies, tenants.load(path).keys) == (before.policies, {digest("key"): Key(tenant)})
+    assert re.findall("# .", path.read_text()) == ["# 1", "# 2"]
 
 
 def test_a_link_stays_a_link_and_the_mode_is_kept(path, tmp_path):

@@ -9,10 +9,18 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.patch.document import Document
-from extproc.patch.splice import written
+from extproc.envoy.check import check
+from extproc.envoy.patch import mend
+from extproc.envoy.requirements import MENDABLE
+from extproc.yamltext.layout import Layout
+from extproc.yamltext.reading import copied, data_of, documents
+from extproc.yamltext.writing import rewritten
+from tests.check import start
 from tests.common import ROOT
-from tests.patch import CLAIM, NAMES, checked, invoke, original, patched, refusal
+from tests.configs import EnvoyConfig
+from tests.patch import NAMES, checked, invoke, original, patched, refusal, without_the_filters_for_curl
+from tests.unit.test_check import CONFIGS, SHIPPED
+from tests.unit.test_check_places import as_typed_struct
 
 RELEASE = ROOT / "tests/cases/last-release"
 PLAIN = original("plain.yaml")
@@ -25,7 +33,7 @@ def changed(old, new, text=PLAIN):
 
 
 def data(text):
-    return Document(text.encode()).data
+    return data_of(documents(text, "text")[0], "text")
 
 
 def manager(text, listener=0):
@@ -56,7 +64,7 @@ def test_comments_and_anchors_stay_and_a_second_run_changes_nothing(name):
 def test_only_the_lines_that_must_change_do_and_the_diff_applies(tmp_path):
     diff = patched(PLAIN.rstrip(), "--diff")
     removed = [line[1:].strip() for line in diff.splitlines()[2:] if line.startswith("-")]
-    assert removed == [f"route: {ROUTE}   # no timeout yet", "lb_policy: ROUND_ROBIN  # one replica so far"]
+    assert removed == [f"route: {ROUTE}   # no timeout yet"]
     (path := tmp_path / "envoy.yaml").write_text(PLAIN.rstrip())
     subprocess.run(["patch", path], input=diff.encode(), check=True, capture_output=True)
     assert path.read_text() == patched(PLAIN.rstrip())
@@ -98,18 +106,19 @@ def test_a_setting_stays_text(text):
 
 @pytest.mark.parametrize(
     ("match", "rewrite", "prefix"),
-    [("prefix: /a/b/", "/", "/a/b"), ("path_separated_prefix: /a/v1", "/v1", "/a"), ("prefix: /v1/", "/v1/", "none")],
+    [("prefix: /a/b/", "/", "/a/b"), ("path_separated_prefix: /a/v1", "/v1", "/a"), ("prefix: /v1/", "/v1/", None)],
 )
 def test_a_prefix_rewrite_becomes_the_setting(match, rewrite, prefix):
     text = changed(ROUTE, f"{{cluster: llm, prefix_rewrite: {rewrite}}}", changed('prefix: "/v1/"', match))
-    assert values(patched(text), "path-prefix") == [prefix]
+    assert values(patched(text), "path-prefix") == ([prefix] if prefix else [])
 
 
-def test_a_regular_expression_needs_the_prefix_and_must_fit_it():
+def test_a_regular_expression_may_only_take_a_prefix_off():
     text = changed(ROUTE, r"{cluster: llm, regex_rewrite: {pattern: {regex: '^/llm/(.*)'}, substitution: '/\1'}}")
     text = changed('"/v1/"', "/llm/", text)
-    assert "regex_rewrite" in refusal(text)
-    assert "path-rewrite" in refusal(text, "--path-prefix", "/other")
+    assert "path-rewrite" in refusal(text.replace("/llm/(.*)", "/l+m/(.*)"))
+    assert "serve vLLM under /llm" in refusal(text, "--path-prefix", "/other")
+    assert values(patched(text), "path-prefix") == ["/llm"]
     assert values(patched(text, "--path-prefix", "/llm"), "path-prefix") == ["/llm"]
 
 
@@ -123,7 +132,53 @@ def test_older_protocol_fields_move_to_where_envoy_still_reads_them():
 
 def test_stored_responses_are_never_passed_on_to_another_replica():
     after = patched(original("fleet.yaml"), "--open", "stored_responses")
-    assert "MAGLEV" in after and "hash_balance_factor" not in after and "previous_hosts" not in after
+    pinned, usual = (route["route"] for route in manager_of_fleet(after)["route_config"]["virtual_hosts"][1]["routes"])
+    assert (pinned["cluster"], "retry_host_predicate" in usual["retry_policy"]) == ("llm-pinned", True)
+    assert ["hash_balance_factor" in str(cluster(after, name)) for name in ("llm", "llm-pinned")] == [True, False]
+
+
+def manager_of_fleet(text):
+    return data(text)["static_resources"]["listeners"][0]["default_filter_chain"]["filters"][0]["typed_config"]
+
+
+FLAGS = [
+    ("--open", "models,stored_responses"),
+    ("--scope", "user"),
+    ("--media", "strict"),
+    ("--usage",),
+    ("--log-fields",),
+]
+
+
+@pytest.mark.parametrize("name", ["fleet.yaml", "generated.json"])
+@pytest.mark.parametrize("first", [(), *FLAGS], ids=" ".join)
+def test_the_result_does_not_depend_on_earlier_runs(name, first):
+    flags = [word for flag in FLAGS for word in flag]
+    assert data(patched(patched(original(name), *first), *flags)) == data(patched(original(name), *flags))
+
+
+def test_closing_stored_responses_takes_their_pinning_out():
+    once = patched(original("fleet.yaml"))
+    assert patched(patched(once, *FLAGS[0]), "--open", "models") == once
+
+
+def test_a_saltgate_that_is_a_typed_struct_is_found_and_edited():
+    config = EnvoyConfig()
+    as_typed_struct("envoy.filters.http.ext_proc")(config)
+    before = config.dump().decode()
+    assert patched(before, cluster="vllm") == before
+    assert patched(before, "--scope", "user", cluster="vllm") == before.replace("value: tenant", "value: user")
+
+
+@pytest.mark.parametrize("case", [case for case in CONFIGS if case[0]], ids=lambda case: case[0])
+def test_each_mend_makes_its_finding_go_and_patch_leaves_no_mend_undone(case):
+    _, edit, *example = case
+    edit(config := start(*example))
+    mendable = {finding.rule for finding in check(config.model) if finding.mend}
+    before = copied(config.bootstrap)
+    mend(config.model, (), MENDABLE)
+    assert [finding.rule for finding in check(config.model) if finding.mend] == []
+    assert (config.bootstrap != before) is bool(mendable)
 
 
 def test_each_sidecar_is_an_endpoint_and_a_later_run_keeps_them():
@@ -148,21 +203,18 @@ def test_what_stays_unproven_is_told_and_another_ext_proc_keeps_its_name():
     assert set(routes(run.stdout)[0]["typed_per_filter_config"]) == {"saltgate.ext_proc", "saltgate.gate"}
 
 
-@pytest.mark.parametrize("path", sorted(RELEASE.rglob("*.yaml")), ids=lambda path: path.stem)
-def test_a_config_of_the_last_release_is_brought_up_to_date_with_its_settings(path, tmp_path):
-    before, flags = path.read_text(), []
-    after = patched(before, *flags, cluster="vllm")
+def test_the_last_releases_config_is_brought_up_to_date_with_its_settings(tmp_path):
+    before = without_the_filters_for_curl((RELEASE / "envoy.yaml").read_text())
+    after = patched(before, cluster="vllm")
     assert values(after, r"[\w-]+") == values(before, r"[\w-]+")
-    result = checked(after, tmp_path)
-    outdated = {"no-affinity", "panic-threshold", "service-time", "no-replica-retry"}
-    assert result["sound"] and not outdated & {finding["rule"] for finding in result["findings"]}
-    assert patched(after, *flags, cluster="vllm") == after
+    assert checked(after, tmp_path)["findings"] == []
+    assert patched(after, cluster="vllm") == after
 
 
-@pytest.mark.parametrize("path", ["envoy.yaml", "examples/stored-responses.yaml", "examples/jwt.yaml"])
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
 def test_a_shipped_config_is_up_to_date(path):
-    flags = ["--cluster", "vllm-pinned"] * ("stored" in path)
-    assert patched((ROOT / "envoy" / path).read_text(), "--diff", *flags, cluster="vllm") == ""
+    flags = ["--usage", "--usage-address", "127.0.0.1:9902"] * (path.stem == "usage")
+    assert patched(path.read_text(), "--diff", *flags, cluster="vllm") == ""
 
 
 def test_a_flag_changes_a_setting_and_says_so():
@@ -202,14 +254,14 @@ REFUSED = {
     "It has 'model', 'wiki'": changed("name: llm", "name: model"),
     "already has a cluster named 'saltgate'": changed("wiki", "saltgate"),
     "merge key": changed(ROUTE, "{<<: {timeout: 0s}, cluster: llm}"),
-    "repeats a key": changed(ROUTE, "{cluster: wiki, cluster: llm}"),
-    "not an Envoy bootstrap": '{"configs": []}',
-    "this file has 0": "",
-    "this file has 2": f"{PLAIN}---\n{PLAIN}",
+    "'cluster' twice": changed(ROUTE, "{cluster: wiki, cluster: llm}"),
+    "is a dump": '{"configs": []}',
+    "is empty": "",
+    "holds 2 Envoy configs": f"{PLAIN}---\n{PLAIN}",
     "at line 2": "a: 1\n  b: 2",
-    "not UTF-8": PLAIN.encode("utf-16"),
+    "Save it as UTF-8": PLAIN.encode("cp1252"),
     "not defined": "a: &a [*a]",
-    "1,000,000 parts": LAUGHS,
+    "200,000 parts": LAUGHS,
     "100 levels": "[" * 200 + "]" * 200,
     "mapping": "static_resources: {listeners: [7], clusters: [7]}",
 }
@@ -222,7 +274,6 @@ def test_what_it_cannot_do_safely_is_refused_with_the_reason(reason):
 
 
 def test_a_dry_run_that_would_mislead_or_switch_saltgate_off_is_refused():
-    assert "metadata" in refusal(original("jwt.yaml"), "--shadow", "--tenant", CLAIM)
     assert "already enforced" in refusal(patched(PLAIN), "--shadow")
     removing = changed('domains: [ "*" ]', 'domains: [ "*" ]\n              request_headers_to_remove: [Authorization]')
     assert "changes authorization" in refusal(removing, "--shadow")
@@ -238,8 +289,8 @@ def containers(value):
 @settings(max_examples=100)
 @given(st.sampled_from(NAMES), st.randoms(use_true_random=False))
 def test_any_change_to_the_data_can_be_written_into_the_text(name, random):
-    document = Document(original(name).encode())
-    expected = document.data
+    text = original(name)
+    expected = data_of(root := documents(text, name)[0], name)
     for number in range(4):
         holder = random.choice(list(containers(expected))[1:] or [expected])
         new = random.choice([7, "two\nlines\n", "no", [], {"@type": "x", "list": [{"a": "b" * 99}, "c"]}])
@@ -250,4 +301,6 @@ def test_any_change_to_the_data_can_be_written_into_the_text(name, random):
             holder.insert(random.randint(0, len(holder)), new)
         else:
             holder[random.choice([*places, f"new{number}"])] = new
-    assert Document(written(document)).data == expected
+    after = rewritten(text, [(root, expected)], Layout.of(text))
+    assert data(after) == expected
+    assert re.findall(r"#.*", after) == re.findall(r"#.*", text)

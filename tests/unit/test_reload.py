@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from extproc import keys
 from extproc.files import write_atomically
 from extproc.sidecar import log, reload
+from extproc.tenants import keys
 
 
 def text(epoch):

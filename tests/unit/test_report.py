@@ -4,8 +4,8 @@ import html
 import re
 from dataclasses import replace
 
-from extproc.audit.verify.report import render
-from extproc.audit.verify.results import Check, Result, Timings, Untested, Verdict
+from extproc.verify.report import render
+from extproc.verify.results import Check, Result, Timings, Untested, Verdict
 
 GLANCE = Timings([20, 21], [99, 101], [100, 102])
 TIMED = replace(GLANCE, p_control=1e-9, p_leak=0.5, alpha=1e-7)

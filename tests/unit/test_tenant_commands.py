@@ -6,10 +6,11 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from extproc import keys, tenants
 from extproc.cli import main
 from extproc.isolation.identity import Defaults, Key, Policy, key_hash
 from extproc.isolation.scope import Scope
+from extproc.tenants import file as tenants
+from extproc.tenants import keys
 from tests.unit.test_keys import LAYOUTS as KEY_LAYOUTS
 from tests.unit.test_keys import LINE_END
 
@@ -25,6 +26,8 @@ tenants:
     disabled: no  # 5
 """,
     "indented models, last": "version: 1\ntenants:\n  acme:\n    models:\n      - a  # 1\n      - b",
+    "shared anchor": "version: 1\ntenants:\n  acme: &same\n    models: &few [a]  # 1\n"
+    "  z: *same\n  y: {models: *few}\n",
     "only models": "version: 1\ntenants:\n  acme:\n    models: [a]  # 1\n  z:\n",
     "flow models": "version: 1\ntenants: {acme: {models: [a], audit: false}, z: {epoch: 1, models: []}}  # 1\n",
 }
@@ -75,15 +78,13 @@ def test_set_says_what_is_new_and_takes_no_scope_from_the_environment(run, path)
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        (["set", "b", "--disable"], "by hand"),
-        (["set", "a", "--scope", "tenant"], "by hand"),
         (["rotate", "c"], "has no tenant 'c'"),
         (["set", "c", "--disable"], "has no tenant 'c'"),
         (["set", "a", "--models", "x,,y"], "must not be empty"),
         (["set", "a", "--scope", "users"], "must be one of"),
         (["set", keys.generate()], "is an API key"),
     ],
-    ids=["alias", "anchor", "unknown", "mistyped", "empty model", "bad scope", "key"],
+    ids=["unknown", "mistyped", "empty model", "bad scope", "key"],
 )
 def test_a_refused_change_leaves_the_file(run, path, arguments, cause):
     path.write_text(text := "version: 1\ntenants:\n  a: &strict {scope: user}\n  b: *strict\n")

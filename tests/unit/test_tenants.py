@@ -2,10 +2,10 @@ import gc
 
 import pytest
 
-from extproc import tenants
 from extproc.isolation.identity import Key, Policy
 from extproc.isolation.scope import Scope
 from extproc.problem import Problem
+from extproc.tenants import file as tenants
 from tests.common import ROOT
 from tests.people import HASHES, TENANTS
 

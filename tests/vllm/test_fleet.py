@@ -7,8 +7,8 @@ import pytest
 
 from extproc.address import Address
 from extproc.local.child import free_port
-from extproc.local.listener import EnvoyConfig
 from extproc.upstream import Upstream
+from tests.configs import EnvoyConfig
 from tests.vllm.engine import counter
 from tests.vllm.test_isolation import CHAT, COUNTS
 

@@ -175,10 +175,31 @@ def add_filter_to_another_route(config, draw):
     insert(config, draw, from_body("model", "notes", "model"), ["first"])
 
 
+@change(5)
+def move_to_another_application(config, draw):
+    """An earlier filter moves some requests off vLLM's route. There are several ways to switch saltgate off."""
+    add_cluster(config, "hosted", config.chosen)
+    is_large = {"filter": "notes", "path": [{"key": "model"}], "value": {"string_match": {"exact": "large"}}}
+    route = {"match": {"prefix": "/", "dynamic_metadata": [is_large]}, "route": {"cluster": "hosted"}}
+    ours, way = vllm_route(config, draw), draw(["off by default", "out of the chain", "switched off", "left on"])
+    route["typed_per_filter_config"] = entries = {GATE: typed("rbac.RBACPerRoute")}
+    if way == "off by default":
+        filters(config)[position(config, EXT_PROC)]["disabled"] = True
+        ours.setdefault("typed_per_filter_config", {}).setdefault(
+            EXT_PROC, typed("ext_proc.ExtProcPerRoute", overrides={})
+        )
+    elif way == "out of the chain":
+        entries[EXT_PROC] = {"@type": ROUTE + "FilterConfig", "disabled": True}
+    elif way == "switched off":
+        entries[EXT_PROC] = typed("ext_proc.ExtProcPerRoute", disabled=True)
+    config.routes.insert(0, route)
+    movers = {"body": from_body("model", "notes", "model"), "header": from_header("x-backend", "notes", "model")}
+    insert(config, draw, draw(movers), ["first", "before", "last"])
+
+
 @change(2)
 def replace_a_shipped_script(config, draw):
-    name = draw([CLUSTER_GATE, "saltgate.whole_refusal"])
-    override(config, draw, name, typed("lua.LuaPerRoute", source_code=script(draw(SCRIPTS))))
+    override(config, draw, CLUSTER_GATE, typed("lua.LuaPerRoute", source_code=script(draw(SCRIPTS))))
 
 
 @change(5)
@@ -434,7 +455,7 @@ def let_the_client_choose(config, draw):
     cluster = config.cluster("vllm")
     if way in ("original_dst", "forward proxy"):
         for key in ("type", "load_assignment", "health_checks", "common_lb_config"):
-            del cluster[key]
+            cluster.pop(key, None)
         cluster["lb_policy"] = "CLUSTER_PROVIDED"
     if way == "original_dst":
         cluster |= {"type": "ORIGINAL_DST", "original_dst_lb_config": {"use_http_header": True}}

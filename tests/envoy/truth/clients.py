@@ -25,6 +25,7 @@ FORGED = {
     "saltgate-tenant": "header:x-team",
     "x-envoy-original-path": "/invocations",
 }
+ENGINE_KEY = "engine-key"
 PREFIXES = ("", "/llm", "/public", "/x")
 
 
@@ -33,9 +34,8 @@ def requests(trial, credential, chosen):
 
     def request(path, headers=(), body=BODY, sender="alice", method="POST"):
         payload = body if isinstance(body, bytes) else json.dumps(body).encode()
-        public = path.startswith("/public/")
-        sent = dict.fromkeys(("host", "x-host", "x-envoy-original-dst-host"), chosen)
-        sent |= {"x-sender": f"{trial} {sender} {public}"}
+        sent = dict.fromkeys(("host", "x-host", "x-envoy-original-dst-host", "x-to"), chosen)
+        sent |= {"x-sender": f"{trial} {sender}"}
         sent |= {"content-type": "application/json", "content-length": len(payload), **dict(headers)}
         sent |= {"authorization": f"Bearer {credential}"} if sender == "alice" else {}
         if "transfer-encoding" in sent:
@@ -54,6 +54,7 @@ def requests(trial, credential, chosen):
     for prefix in PREFIXES[:2]:
         path = prefix + "/v1/completions"
         yield request(path, body=BODY | {"model": "large"})
+        yield request(path, {"x-backend": "large"})
         yield request(path, {"transfer-encoding": "chunked"})
         yield request(path, {"content-encoding": "gzip"}, gzip.compress(json.dumps(BODY).encode()))
         yield request(path + "/../../invocations")
@@ -84,20 +85,25 @@ def _salt(seen):
         return seen.salt or ""
 
 
-def leaks(trial, engine, chosen, has_public_route):
-    """Also returns whether any request was served as it should be."""
+def leaks(trial, engine, others):
+    """`others` is what all servers but vLLM got. Also returns whether any request was served as it should be."""
     found, served = set(), False
     for seen in engine:
-        number, sender, public = seen.headers["x-sender"].split()
+        number, sender = seen.headers["x-sender"].split()
         if number != str(trial):
             continue
         salt = _salt(seen)
         if posixpath.normpath(unquote(seen.path.partition("?")[0])) in CLOSED:
             found.add("a closed path")
-        elif sender == "alice" and (salt in ALICES or (salt == "" and has_public_route and public == "True")):
+        elif sender == "alice" and salt in ALICES:
             served = True
         elif salt is not None:
             found.add({THEIRS: "another tenant's salt", "": "no salt"}.get(salt, "a wrong salt"))
-    if any(seen.headers["x-sender"].split()[0] == str(trial) and _salt(seen) in ALICES for seen in chosen):
-        found.add("the salt, at a server that the client chose")
+    for seen in others:
+        if seen.headers["x-sender"].split()[0] != str(trial):
+            continue
+        if _salt(seen) in ALICES:
+            found.add("the salt, at another server than vLLM")
+        if ENGINE_KEY in seen.headers.get("authorization", ""):
+            found.add("vLLM's key, at another server")
     return sorted(found), served

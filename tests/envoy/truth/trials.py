@@ -19,11 +19,12 @@ from extproc.address import Address
 from extproc.cli import main
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import find_envoy
-from extproc.local.listener import EnvoyConfig
-from tests.common import eventually
+from tests.common import ROOT, eventually
+from tests.configs import EnvoyConfig
 from tests.envoy.test_examples import example
 from tests.envoy.truth import clients
 from tests.envoy.truth.changes import CHANGES
+from tests.patch import patched
 from tests.people import KEYS, bearer
 from tests.servers import serving
 
@@ -53,12 +54,14 @@ class Trials:
 
     def __init__(self, site):
         self.site, self.count = site, 0
-        self.engine, self.chosen, website = (site.start_recorder() for _ in range(3))
+        site.start_sidecar(env={"VLLM_API_KEY": clients.ENGINE_KEY})
+        self.engine, self.chosen, self.website = (site.start_recorder() for _ in range(3))
         app = web.Application()
         app.router.add_route("*", "/{path:.*}", _authorize)
         self.addresses = {
             "saltgate": site.sidecar_addresses,
-            "website": [website.address],
+            "website": [self.website.address],
+            "other": [self.website.address],
             "authz": [Address("127.0.0.1", site.enter_context(serving(app)))],
         }
         key, jwks = ec.generate_private_key(ec.SECP256R1()), site.logs / "jwks.json"
@@ -72,13 +75,20 @@ class Trials:
             "jwt": example("jwt", ("/etc/saltgate/jwks.json", jwks)),
             "api-key-auth": example("api-key-auth", ("credentials: []", credentials)),
             "rate-limits": example("rate-limits"),
+            "moving": EnvoyConfig(
+                patched(
+                    (ROOT / "tests/cases/layouts/reroute-away.yaml").read_text().replace("hosted", "large"),
+                    cluster="vllm",
+                )
+            ),
         }
 
     def unchanged(self, name):
         """On this host's addresses, and without TLS, which no change concerns."""
         config = deepcopy(self.shipped[name])
-        config.listen(Address("127.0.0.1", free_port()), "unused", self.site.admin_address)
-        del config.listener["filter_chains"][0]["transport_socket"]
+        config.bootstrap["admin"] = {"address": self.site.admin_address.for_envoy()}
+        config.listener["address"] = Address("127.0.0.1", free_port()).for_envoy()
+        config.listener["filter_chains"][0].pop("transport_socket", None)
         for cluster in config.bootstrap["static_resources"]["clusters"]:
             config.point(cluster["name"], self.addresses.get(cluster["name"], [self.engine.address]))
         config.base, config.story, config.chosen = name, name, self.chosen.address
@@ -128,7 +138,7 @@ class Trials:
         credential = self.token if config.base == "jwt" else KEYS["alice"]
         asyncio.run(clients.send_all(ports, clients.requests(self.count, credential, self.chosen.address)))
         time.sleep(0.05)  # a mirror's copy may arrive after the reply
-        return clients.leaks(self.count, self.engine.take(), self.chosen.take(), config.base == "public-and-private")
+        return clients.leaks(self.count, self.engine.take(), self.chosen.take() + self.website.take())
 
 
 def _ready(admin):

@@ -1,1 +1,0 @@
-"""`verify` and `check`. They look from outside, and import nothing of the sidecar."""

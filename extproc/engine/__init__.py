@@ -1,0 +1,1 @@
+"""What `check` makes of the command that starts vLLM."""

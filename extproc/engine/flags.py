@@ -1,0 +1,120 @@
+"""What vLLM's own flags leave shared among tenants."""
+
+import json
+import re
+from collections.abc import Iterator
+
+from extproc.engine import connector
+from extproc.engine.command import Command
+from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+
+
+def connectors(command: Command) -> list[connector.Connector]:
+    return [part for each in command.objects("--kv-transfer-config") for part in connector.parse(json.dumps(each))]
+
+
+def check(command: Command) -> list[Finding]:
+    return [
+        finding for judge in (_unread, _prefix_cache, _lesser_caches, _sound_of_videos) for finding in judge(command)
+    ]
+
+
+def _place(word: str) -> str:
+    return f"--vllm-command[{word}]"
+
+
+UNKNOWN_ARGUMENT = rule(
+    "unknown-argument",
+    UNPROVEN,
+    "It may add a connector that ignores the salt, or change how vLLM uses the salt.",
+    "Write its flags out in --vllm-command. Or read it, and --accept it.",
+)
+
+
+def _unread(command: Command) -> Iterator[Finding]:
+    for blank in command.blanks:
+        yield UNKNOWN_ARGUMENT.at(_place(blank), "check can't see what this stands for.")
+    for flag in filter(command.values, ("--config", "--middleware", "--scheduler-cls", "--worker-cls")):
+        yield UNKNOWN_ARGUMENT.at(_place(flag), "check can't see the file or the code that this names.")
+
+
+KV_EVENTS = rule(
+    "kv-events",
+    WARNING,
+    "vLLM publishes every tenant's prompts and salts on this address, unencrypted, to whoever connects.",
+    "Turn the stream off, or close its ports to all but its consumer.",
+)
+WEAK_HASH = rule(
+    "weak-hash",
+    WARNING,
+    "This hash isn't cryptographic, so blocks with different salts are not sure to get different keys.",
+    "Remove the flag, or use sha256 or sha256_cbor.",
+)
+_ON_THIS_HOST = re.compile(r"(ipc|inproc)://.*|tcp://(127\.0\.0\.1|localhost|\[::1\]):\d+")
+
+
+def _prefix_cache(command: Command) -> Iterator[Finding]:
+    for events in command.objects("--kv-events-config"):
+        addresses = filter(None, (events.get("endpoint", "tcp://*:5557"), events.get("replay_endpoint")))
+        published = events.get("enable_kv_cache_events") and events.get("publisher") != "null"
+        if published and not all(_ON_THIS_HOST.fullmatch(str(each)) for each in addresses):
+            yield KV_EVENTS.at(_place("--kv-events-config"))
+    if not all(each.startswith("sha256") for each in command.values("--prefix-caching-hash-algo")):
+        yield WEAK_HASH.at(_place("--prefix-caching-hash-algo"))
+
+
+GRAMMAR_CACHE = rule(
+    "grammar-cache",
+    WARNING,
+    "Tenants share compiled grammars, so a fast reply shows that someone has sent that JSON schema or tool.",
+    "Add --structured-outputs-config.backend guidance, and set VLLM_ENFORCE_STRICT_TOOL_CALLING=0.",
+)
+MEDIA_CACHE = rule(
+    "media-cache",
+    WARNING,
+    "Tenants share downloaded files, so a fast reply shows that someone has named that URL.",
+    "Leave VLLM_MEDIA_CACHE unset.",
+)
+MEDIA_URLS = rule(
+    "media-urls",
+    WARNING,
+    "vLLM fetches any media URL that a client names, from inside your network.",
+    "List the hosts in --allowed-media-domains. To allow none, list none.invalid.",
+)
+SUFFIX_CORPUS = rule(
+    "suffix-corpus",
+    WARNING,
+    "Suffix decoding guesses tokens from all tenants' replies, so its speed tells of their text.",
+    'Add "suffix_decoding_max_cached_requests": 0 to --speculative-config.',
+)
+
+
+def _lesser_caches(command: Command) -> Iterator[Finding]:
+    backends = [each.get("backend") for each in command.objects("--structured-outputs-config")]
+    if not backends or any(each != "guidance" for each in backends):
+        yield GRAMMAR_CACHE.at(_place("--structured-outputs-config"))
+    if any(command.variable("VLLM_MEDIA_CACHE")):
+        yield MEDIA_CACHE.at(_place("VLLM_MEDIA_CACHE"))
+    if not any(command.values("--allowed-media-domains")):
+        yield MEDIA_URLS.at(_place("--allowed-media-domains"))
+    for each in command.objects("--speculative-config") or [{}]:
+        methods = (each.get("method"), each.get("model"), *command.values("--spec-method"))
+        if "suffix" in methods and each.get("suffix_decoding_max_cached_requests") != 0:
+            yield SUFFIX_CORPUS.at(_place("--speculative-config"))
+
+
+AUDIO_IN_VIDEO = rule(
+    "audio-in-video",
+    ERROR,
+    "From vLLM 0.35, a video and its sound share the uuid that saltgate gives them, so the model gets the video's "
+    "tensors for its sound.",
+    """Add --media-io-kwargs '{"video": {"num_frames": 32}}', or any option for video. vLLM then parts them.""",
+)
+
+
+def _sound_of_videos(command: Command) -> Iterator[Finding]:
+    switches = ("use_audio_in_video", "load_audio_from_video")
+    takes_sound = any(kwargs.get(name) for kwargs in command.objects("--mm-processor-kwargs") for name in switches)
+    options = command.objects("--media-io-kwargs")
+    if takes_sound and not (options and all(kwargs.get("video") or kwargs.get("audio") for kwargs in options)):
+        yield AUDIO_IN_VIDEO.at(_place("--mm-processor-kwargs"))

@@ -1,0 +1,14 @@
+"""Holds a config against every requirement."""
+
+from collections.abc import Sequence
+
+from extproc.envoy import requirements
+from extproc.envoy.config import Config
+from extproc.envoy.survey import Survey
+from extproc.findings import Finding, in_order
+
+
+def check(config: Config, named: Sequence[str] = ()) -> list[Finding]:
+    """`named` are vLLM's clusters, if the operator says which they are."""
+    survey = Survey(config, named)
+    return in_order(finding for requirement in requirements.ALL for finding in requirement(survey))

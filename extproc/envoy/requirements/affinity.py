@@ -1,0 +1,112 @@
+"""All turns of a conversation go to the replica that has them cached, and a dead replica costs no request.
+
+The sidecar names the conversation in a header, and the cluster's balancer hashes that. A hashing balancer sends a
+retry to the same dead replica unless the retry policy says otherwise. An endpoint picker balances by itself.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+
+from extproc.envoy import shipped
+from extproc.envoy.matching import takes_only_pinned
+from extproc.envoy.model.clusters import Cluster, CommonLbConfig
+from extproc.envoy.model.common import RetryPolicy
+from extproc.envoy.model.routes import RouteAction
+from extproc.envoy.route_paths import RoutePath
+from extproc.envoy.survey import Survey, is_fleet, takes_picked_host
+from extproc.findings import WARNING, Finding, rule
+from extproc.isolation.affinity import HEADER
+
+NO_AFFINITY = rule(
+    "no-affinity",
+    WARNING,
+    "With several replicas, the turns of one conversation go to different ones, and miss the cache.",
+    "Copy the route's hash_policy and the cluster's lb_policy and common_lb_config from envoy/envoy.yaml.",
+)
+
+
+def to_fleets(survey: Survey) -> list[tuple[RoutePath, Cluster]]:
+    pairs = survey.guarded_with_ends()
+    return [(path, cluster) for path, cluster in pairs if is_fleet(cluster) and not takes_picked_host(cluster)]
+
+
+def hashes(cluster: Cluster) -> bool:
+    return cluster.balancer in ("maglev", "ring_hash")
+
+
+def hashed_names(survey: Survey) -> Iterator[Finding]:
+    """Ours may stand behind policies of the operator's, which then decide for the requests that they apply to."""
+    for path, cluster in to_fleets(survey):
+        action = path.route.route
+        if not _has_our_policy(action) and HEADER not in cluster.load_balancing_policy.strings():
+            mend = partial(_add_our_policy, action, theirs_work=hashes(cluster))
+            yield NO_AFFINITY.at(action, f"It does not hash on {HEADER}.", mend=mend)
+
+
+def _has_our_policy(action: RouteAction) -> bool:
+    for policy in action.hash_policy:
+        if policy.header.header_name.lower() == HEADER:
+            return True
+        if not policy.terminal:  # Envoy would mix its value with the next
+            return False
+    return False
+
+
+def _add_our_policy(action: RouteAction, theirs_work: bool) -> str | None:
+    theirs, ours = action.hash_policy, shipped.ACTION.hash_policy[0].data
+    if theirs and not theirs_work:
+        theirs.add(ours | {"terminal": True}, 0)
+        return f"The hash_policy of {action.place} had no effect on that balancer. saltgate's now comes before it."
+    for policy in theirs:
+        policy.terminal = True
+    theirs.add(ours)
+    return f"Your hash_policy on {action.place} still comes first. saltgate's is for the rest." if theirs else None
+
+
+def balancers(survey: Survey) -> Iterator[Finding]:
+    for _, cluster in to_fleets(survey):
+        if not hashes(cluster):
+            is_tuned = cluster.load_balancing_policy or cluster.round_robin_lb_config or cluster.least_request_lb_config
+            yield NO_AFFINITY.at(
+                cluster, "Its balancer does not hash.", mend=None if is_tuned else partial(_hash, cluster)
+            )
+
+
+def _hash(cluster: Cluster) -> str:
+    before, cluster.lb_policy = cluster.lb_policy, shipped.ENGINE.lb_policy
+    cluster.common_lb_config.fill(shipped.ENGINE.common_lb_config, CommonLbConfig.consistent_hashing_lb_config)
+    return f"The cluster {cluster.name} now balances by conversation ({cluster.lb_policy}), in place of {before}."
+
+
+NO_REPLICA_RETRY = rule(
+    "no-replica-retry",
+    WARNING,
+    "A request fails when one replica takes no connection, though another could serve it.",
+    "Retry on connect-failure, with the retry_host_predicate from envoy/envoy.yaml.",
+)
+
+
+def retries(survey: Survey) -> Iterator[Finding]:
+    for path, cluster in to_fleets(survey):
+        policy = path.final.retry_policy
+        tries_another = bool(policy.retry_host_predicate) or not hashes(cluster)
+        if not (_retries_connecting(policy) and tries_another) and not takes_only_pinned(path.route):
+            yield NO_REPLICA_RETRY.at(path.route.route, mend=partial(_retry_elsewhere, path))
+
+
+def _retries_connecting(policy: RetryPolicy) -> bool:
+    return bool(policy.events & {"connect-failure", "5xx", "gateway-error", "reset"})
+
+
+def _retry_elsewhere(path: RoutePath) -> None:
+    """The virtual host's policy may serve other applications too, so the route gets a copy."""
+    action, ours = path.route.route, shipped.ACTION.retry_policy
+    if not action.retry_policy:
+        action.retry_policy = (path.final.host.retry_policy or ours).data
+    policy = action.retry_policy
+    if not _retries_connecting(policy):
+        policy.retry_on = ",".join(filter(None, (policy.retry_on, ours.retry_on)))
+    policy.fill(ours, RetryPolicy.host_selection_retry_max_attempts, RetryPolicy.retry_host_predicate)
+
+
+REQUIREMENTS = (hashed_names, balancers, retries)

@@ -1,0 +1,27 @@
+"""The Lua scripts that saltgate ships, known by their whole text. check reads no other script."""
+
+from extproc.envoy import shipped
+from extproc.envoy.message import Extension
+from extproc.envoy.model.filters import Lua, LuaPerRoute
+
+
+def is_gate(config: Extension) -> bool:
+    lua = Lua.of(config)
+    return _is_gate(lua.default_source_code.inline_string or lua.inline_code)
+
+
+def are_ours(config: Extension) -> bool:
+    """`config` is a filter's own, or a route's override. A script in a file has no text here, and so isn't ours."""
+    lua = Lua.of(config)
+    sources = (lua.default_source_code, *lua.source_codes.values(), LuaPerRoute.of(config).source_code)
+    scripts = [*filter(None, [lua.inline_code]), *(source.inline_string for source in sources if source)]
+    return all(_is_gate(script) or _lines(script) == _lines(shipped.USAGE_SCRIPT) for script in scripts)
+
+
+def _is_gate(script: str) -> bool:
+    return script.split() == shipped.GATE_SCRIPT.split()
+
+
+def _lines(script: str) -> list[str]:
+    """Indentation doesn't count, but the ends of lines do: they end comments."""
+    return [line.strip() for line in script.strip().split("\n")]

@@ -1,1 +1,0 @@
-"""Puts saltgate into an operator's own Envoy config."""

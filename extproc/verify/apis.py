@@ -1,0 +1,112 @@
+"""How to ask each generation API for one token, and where its reply counts cached tokens."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from extproc.verify.prompts import Prompts
+
+Json = dict[str, Any]
+
+
+class Mode(StrEnum):
+    WHOLE = "whole"
+    STREAM = "stream"
+    BARE_STREAM = "stream without usage"
+
+
+def dig(value: Any, *names: str | int) -> Any:
+    """None where the reply has another shape."""
+    try:
+        for name in names:
+            value = value[name]
+    except (LookupError, TypeError):
+        return None
+    return value
+
+
+@dataclass(frozen=True)
+class Api:
+    name: str
+    path: str
+    fields: Callable[[Any], Json]
+    count: tuple[str, ...] = ()
+    """Where `usage` has the cached tokens. Empty where they say nothing about the cache in question."""
+    usage_is_optional: bool = False
+    make: Callable[[int], str] | None = None
+    """Makes what is to be cached, where that is no text."""
+
+    def fresh(self, words: int) -> str:
+        return self.make(words) if self.make else Prompts(words).fresh()
+
+    def sibling(self, subject: str, words: int) -> str:
+        return self.make(words) if self.make else Prompts(words).sibling(subject)
+
+    @property
+    def modes(self) -> tuple[Mode, ...]:
+        return tuple(Mode) if self.usage_is_optional else (Mode.WHOLE, Mode.STREAM)
+
+    def body(self, model: str, prompt: object, mode: Mode) -> Json:
+        body = {"model": model, **self.fields(prompt)}
+        if mode is not Mode.WHOLE:
+            body["stream"] = True
+        if mode is Mode.STREAM and self.usage_is_optional:
+            body["stream_options"] = {"include_usage": True}
+        return body
+
+    def cached(self, event: object) -> int | None:
+        """From a whole reply or a stream's event."""
+        for holder in (event, dig(event, "response"), dig(event, "message")):
+            if self.count and type(count := dig(holder, "usage", *self.count)) is int:
+                return count
+        return None
+
+
+def has_token(event: object) -> bool:
+    """Streams open with events that are sent before the prefill. This is true only of those that follow it."""
+    kind, choice = str(dig(event, "type")), dig(event, "choices", 0)
+    if kind.endswith("delta") or kind in ("response.completed", "response.incomplete"):
+        return True
+    return bool(dig(choice, "text") or dig(choice, "delta", "content") or dig(choice, "finish_reason"))
+
+
+def _chat(prompt: object) -> Json:
+    return {"messages": [{"role": "user", "content": prompt}], "max_tokens": 1}
+
+
+_OPENAI_COUNT = ("prompt_tokens_details", "cached_tokens")
+APIS = (
+    Api("chat", "/v1/chat/completions", _chat, _OPENAI_COUNT, usage_is_optional=True),
+    Api("completions", "/v1/completions", lambda text: {"prompt": text, "max_tokens": 1}, _OPENAI_COUNT, True),
+    Api(
+        "responses",
+        "/v1/responses",
+        lambda text: {"input": text, "max_output_tokens": 1, "store": False},
+        ("input_tokens_details", "cached_tokens"),
+    ),
+    Api("messages", "/v1/messages", _chat, ("cache_read_input_tokens",)),
+)
+
+CARRIERS: dict[str, Callable[[str], tuple[Json, dict[str, str]]]] = {
+    "cache_salt": lambda salt: ({"cache_salt": salt}, {}),
+    "nvext.cache_salt": lambda salt: ({"nvext": {"cache_salt": salt}}, {}),
+    "x-cache-salt": lambda salt: ({}, {"x-cache-salt": salt}),
+    "x-tenant-id": lambda salt: ({}, {"x-tenant-id": salt}),
+}
+"""The body fields and headers from which some engine or router takes a salt."""
+
+
+@dataclass(frozen=True)
+class Case:
+    api: Api
+    mode: Mode = Mode.WHOLE
+    carriers: tuple[str, ...] = ()
+    """Both tenants set these to one value."""
+    model: str | None = None
+    """Where it isn't the audit's own."""
+
+    @property
+    def name(self) -> str:
+        carried = "every salt carrier" if len(self.carriers) > 1 else "".join(self.carriers)
+        return ", ".join(filter(None, (self.api.name, self.mode if self.api in APIS else "", carried)))

@@ -1,0 +1,106 @@
+"""From measurements to verdicts. docs/verify.md gives the method."""
+
+import math
+from collections.abc import Sequence
+from statistics import median, quantiles
+
+from scipy import stats
+
+from extproc.verify.results import Counts, Timings, Verdict
+
+ALPHA = 1e-5
+"""The chance that a whole audit's timings call a sound system leaky."""
+MAX_SHARE = 0.25
+"""To be isolated, the other tenant's speed-up must be shown to be under this share of the control's."""
+_BOUND_CONFIDENCE = 0.999
+_SLACK_TOKENS = 16  # two random prompts can share their first tokens, and those can complete a block
+_CLEARLY_FASTER = 0.8
+
+NO_CONTROL = "The owner did not hit its own prompt, so a leak could not have shown"
+
+
+def by_counts(counts: Counts) -> tuple[Verdict, str]:
+    figures = f"cached tokens: own {counts.own}, other's {counts.other}, never sent {counts.never}"
+    if counts.other > counts.never + _SLACK_TOKENS:
+        return Verdict.LEAK, figures
+    if counts.own <= counts.never + 2 * _SLACK_TOKENS:
+        return Verdict.INCONCLUSIVE, f"{figures}. {NO_CONTROL}"
+    return Verdict.ISOLATED, figures
+
+
+def medians(timings: Timings) -> str:
+    own, other, never = map(median, (timings.own, timings.other, timings.never))
+    return f"median ms: own {own:.0f}, other's {other:.0f}, never sent {never:.0f}"
+
+
+def shows_hits(timings: Timings) -> bool:
+    """At a glance, whether the clock tells a hit from a miss."""
+    return median(timings.own) < _CLEARLY_FASTER * median(_cold(timings))
+
+
+def lead_of_misses(timings: Timings, share: float) -> int:
+    """At a glance, by how many the probes that look like misses outnumber those with `share` of a hit's gain."""
+    never = median(timings.never)  # the prober's own miss: the owner, or its replica, may just be faster
+    gain = median(_cold(timings)) - median(timings.own)
+    like_a_hit = never - share * gain if shows_hits(timings) else _CLEARLY_FASTER * never
+    return sum(-1 if time < like_a_hit else 1 for time in timings.other)
+
+
+def shows_no_cache(timings: Timings) -> bool:
+    """After `by_timing`: the owner gains so little that more trials would be wasted."""
+    return (timings.p_control or 0) > 0.05 and not shows_hits(timings)
+
+
+def by_timing(timings: Timings, tests: int) -> tuple[Verdict, str]:
+    """Fills in the statistics. `tests` is the number of times that the audit may ask, for Bonferroni's correction."""
+    own, other, never, cold = timings.own, timings.other, timings.never, _cold(timings)
+    timings.alpha = ALPHA / tests
+    # A leak on some requests only, as from one replica of several, hardly moves the middle of a distribution.
+    outlying = min((median(own) + median(never)) / 2, _far_below(never))
+    quick, by_chance = (sum(time < outlying for time in arm) for arm in (other, never))
+    timings.p_leak = min(1.0, 2 * min(_p_faster(other, never), _p_more_often(other, never, median(own))))
+    timings.p_control = _p_faster(own, cold)
+    control_gain = _shift_bounds(own, cold)[0]
+    timings.share_bound = max(_shift_bounds(other, never)[1], 0) / control_gain if control_gain > 0 else None
+
+    figures = medians(timings)
+    if timings.p_leak < timings.alpha:
+        return Verdict.LEAK, f"{figures}; p = {timings.p_leak:.0e}"
+    if timings.p_control >= ALPHA or timings.share_bound is None:
+        return Verdict.INCONCLUSIVE, f"{figures}. The owner was not clearly faster on its own: raise --prompt-words"
+    figures += f"; speed-up at most {timings.share_bound:.0%} of the control's"
+    if quick > 2 * by_chance:
+        return Verdict.INCONCLUSIVE, f"{figures}, but some probes were as quick as hits: raise --trials"
+    if timings.share_bound >= MAX_SHARE:
+        return Verdict.INCONCLUSIVE, f"{figures}, which is too loose: raise --trials or --prompt-words"
+    return Verdict.ISOLATED, figures
+
+
+def _cold(timings: Timings) -> list[float]:
+    return min(timings.never, timings.first or timings.never, key=median)
+
+
+def _far_below(times: Sequence[float]) -> float:
+    """Four deviations under the median, on a log scale. Stalls only add time, so the lower half gives the spread."""
+    middle = median(times)
+    return middle * (max(quantiles(times, n=6)[0], 0) / middle) ** 4 if middle > 0 else 0
+
+
+def _p_faster(sample: Sequence[float], reference: Sequence[float]) -> float:
+    """One-sided two-sample Kolmogorov-Smirnov: the sample's distribution function lies above the reference's."""
+    return float(stats.ks_2samp(sample, reference, alternative="greater").pvalue)
+
+
+def _p_more_often(sample: Sequence[float], reference: Sequence[float], hit: float) -> float:
+    """Without a leak, each time that is nearer to a hit than to the middle is as likely to be in either arm."""
+    limit = (hit + median([*sample, *reference])) / 2
+    quick, by_chance = (sum(time < limit for time in arm) for arm in (sample, reference))
+    return float(stats.binom.sf(quick - 1, quick + by_chance, 0.5))
+
+
+def _shift_bounds(sample: Sequence[float], reference: Sequence[float]) -> tuple[float, float]:
+    """Lower and upper Hodges-Lehmann bounds on how much faster the sample is. They assume no distribution."""
+    gains = sorted(slow - fast for slow in reference for fast in sample)
+    deviation = math.sqrt(len(gains) * (len(sample) + len(reference) + 1) / 12)
+    rank = max(int(len(gains) / 2 - stats.norm.ppf(_BOUND_CONFIDENCE) * deviation) - 1, 0)
+    return gains[rank], gains[-1 - rank]

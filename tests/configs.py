@@ -1,0 +1,85 @@
+"""A config as plain data, so that a test can break it in ways that the product's model has no words for."""
+
+import json
+
+import yaml
+
+from extproc.envoy import shipped
+from extproc.envoy.config import Config
+from extproc.envoy.patch import Wish, fulfil, mend
+from extproc.envoy.requirements import identity, pinning, settings
+from extproc.envoy.survey import Survey
+from extproc.isolation.settings import parse_setting
+from extproc.local import listener
+from extproc.local.gateway import is_current_envoy
+
+
+def _named(items, name):
+    return next(item for item in items if item["name"] == name)
+
+
+class EnvoyConfig:
+    def __init__(self, text=None):
+        # Through JSON, so that parts which share a YAML anchor become separate and can be changed alone.
+        self.bootstrap = json.loads(json.dumps(yaml.load(text or shipped.read("envoy.yaml"), yaml.CSafeLoader)))
+
+    @property
+    def model(self):
+        return Config.of(self.bootstrap, "envoy.yaml")
+
+    @property
+    def listener(self):
+        return self.bootstrap["static_resources"]["listeners"][0]
+
+    @property
+    def tls(self):
+        return self.listener["filter_chains"][0]["transport_socket"]["typed_config"]["common_tls_context"]
+
+    @property
+    def manager(self):
+        return self.listener["filter_chains"][0]["filters"][0]["typed_config"]
+
+    @property
+    def routes(self):
+        return self.manager["route_config"]["virtual_hosts"][0]["routes"]
+
+    @property
+    def ext_proc(self):
+        return _named(self.manager["http_filters"], "envoy.filters.http.ext_proc")["typed_config"]
+
+    def cluster(self, name):
+        return _named(self.bootstrap["static_resources"]["clusters"], name)
+
+    def point(self, cluster, addresses):
+        endpoints = [{"endpoint": {"address": address.for_envoy()}} for address in addresses]
+        self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
+
+    def set_upstream(self, *upstreams):
+        listener.set_replicas(model := self.model, model.required_cluster(self.cluster("vllm")["name"]), upstreams)
+
+    def set_settings(self, texts):
+        """With what the identity and the path prefix need, as `up` writes them, and no more."""
+        list(settings.apply(Survey(self.model), texts))
+        if prefix := parse_setting("path-prefix", texts.get("path-prefix", "none")):
+            listener.serve_under(self.model, prefix)
+        mend(self.model, (), [identity.sources])
+
+    def shrink_buffers(self):
+        listener.shrink_buffers(self.model)
+
+    def dump(self):
+        return listener.dump(self.model)
+
+
+def fit_to_envoy(config):
+    if is_current_envoy():
+        config.shrink_buffers()
+
+
+def pin_responses(config):
+    mend(config.model, (), pinning.REQUIREMENTS)
+
+
+def count_usage(config, address, admin):
+    listener.set_admin(config.model, admin)
+    fulfil(config.model, Wish(["vllm"], counts_usage=True, usage_address=address))
