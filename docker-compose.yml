@@ -18,6 +18,8 @@ services:
     entrypoint: [bash, /etc/envoy/run-envoy.sh]
     stop_grace_period: 60s  # for the generations in progress
     ports: ["${HTTPS_PORT:-8443}:8443"]
+    environment:
+      VLLM_API_KEY: ${VLLM_API_KEY:-}  # for its checks of the replicas
     networks: [clients, engine]
     volumes:
       - ./envoy/envoy.yaml:/etc/envoy/envoy.yaml:ro

@@ -13,6 +13,7 @@ from ssl import create_default_context
 
 import aiohttp
 import httpx
+import uvloop
 
 from bench.bodies import CHAT, chat
 from bench.rig import OTHER_KEY, Rig
@@ -22,14 +23,15 @@ def headers(key: str) -> dict[str, str]:
     return {"authorization": f"Bearer {key}", "content-type": "application/json"}
 
 
-def post_at_once(rig: Rig, body: bytes, keys: list[str], chunked: bool = False) -> Counter[int | str]:
-    """One request for each key. Counts the statuses."""
+def post_at_once(rig: Rig, body: bytes, keys: list[str], chunked: bool = False, pause: float = 0) -> Counter[int | str]:
+    """One request for each key, `pause` seconds after the last one began. Counts the statuses."""
 
     async def pieces() -> AsyncIterator[bytes]:
         for start in range(0, len(body), 2**16):
             yield body[start : start + 2**16]
 
-    async def post(session: aiohttp.ClientSession, key: str) -> int | str:
+    async def post(session: aiohttp.ClientSession, key: str, delay: float) -> int | str:
+        await asyncio.sleep(delay)
         try:
             async with session.post(
                 CHAT, data=pieces() if chunked else io.BytesIO(body), headers=headers(key)
@@ -40,9 +42,9 @@ def post_at_once(rig: Rig, body: bytes, keys: list[str], chunked: bool = False) 
 
     async def run() -> Counter[int | str]:
         async with aiohttp.ClientSession(rig.url, connector=aiohttp.TCPConnector(limit=0, ssl=rig.tls)) as session:
-            return Counter(await asyncio.gather(*(post(session, key) for key in keys)))
+            return Counter(await asyncio.gather(*(post(session, key, n * pause) for n, key in enumerate(keys))))
 
-    return asyncio.run(run())
+    return uvloop.run(run())
 
 
 @contextmanager
@@ -58,6 +60,11 @@ def bystander(rig: Rig) -> Iterator[list[tuple[int, float]]]:
         finally:
             flag.unlink(missing_ok=True)
         results += job.result()
+
+
+def fate(others: list[tuple[int, float]]) -> str:
+    failed = sum(status != 200 for status, _ in others)
+    return f"bystander: {failed} of {len(others)} failed, worst {max(ms for _, ms in others):.0f} ms"
 
 
 def _stand_by(url: str, ca: Path, flag: Path) -> list[tuple[int, float]]:

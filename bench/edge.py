@@ -79,7 +79,7 @@ def _ask_and_never_read(rig: Rig, protocol: str) -> None:
 
 def _unread_replies() -> None:
     print("| Listener | Protocol | Clients | Envoy's MB before | at the peak | after 12 s | Small requests |")
-    for name, clients in (("up", 20), ("envoy.yaml", 20), ("envoy.yaml", 60)):
+    for name, clients in (("up", 20), ("envoy.yaml", 20), ("envoy.yaml", 60), ("up", 600)):
         for protocol in ("http/1.1", "h2"):
             with Rig() as rig:
                 port, config = free_port(), shipped.new_config()
@@ -89,7 +89,7 @@ def _unread_replies() -> None:
                 client = _open(rig, config, f"http://127.0.0.1:{port}")
                 before, statuses = rig.megabytes(), Counter[int]()
                 for tick in range(120):
-                    if tick < clients:
+                    for _ in range(clients // 60 or 1) if tick < min(clients, 60) else ():
                         _ask_and_never_read(rig, protocol)
                     statuses[client.post(CHAT, content=b"{}").status_code] += 1
                     time.sleep(0.1)

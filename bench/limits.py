@@ -2,22 +2,22 @@
 
 import time
 from collections.abc import Callable
+from itertools import product
 from statistics import median
 from typing import NamedTuple
 
 import click
 
 from bench.bodies import CHAT, chat, images
-from bench.client import bystander, post_at_once
+from bench.bursts import LISTENERS, bursts, slow_engine, small_floods
+from bench.client import bystander, fate, post_at_once
 from bench.edge import edge
 from bench.neighbours import abandoned_uploads, costly_senders, stalls
 from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
 from bench.soak import soak
 from bench.wrk import load
-from extproc.isolation.identity import Key
-from extproc.sidecar.complexity import MAX_COMMAS, MAX_PARTS
-from extproc.tenants import keys
+from extproc.sidecar.bounds.complexity import MAX_COMMAS, MAX_PARTS
 
 FULL = 33_500_000
 
@@ -97,27 +97,20 @@ def crowding(engine: str) -> None:
         for name, (body, connections) in crowds.items():
             with bystander(rig) as others:
                 load(rig, CHAT, body, connections, 10)
-            print(f"{name}, on {connections} connections: {_fate(others)}", flush=True)
+            print(f"{name}, on {connections} connections: {fate(others)}", flush=True)
 
 
 def floods(engine: str) -> None:
     body = images(1, 30_000_000)
-    for tenants, chunked in ((1, False), (1, True), (20, False), (20, True)):
+    for name, chunked, (tenants, uploads) in product(LISTENERS, (False, True), ((1, 60), (20, 60), (200, 200))):
         with Rig() as rig:
-            for number in range(tenants):
-                keys.add(rig.state.tenants, f"key-{number}", Key(f"t{number}"))
-            rig.saltgate(engine)
+            keys = rig.add_tenants(tenants)
+            rig.saltgate(engine, like_up=name == "up")
             with bystander(rig) as others, rig.sampling() as memory:
-                statuses = post_at_once(rig, body, [f"key-{number % tenants}" for number in range(60)], chunked)
-            peak = max(in_all for _, in_all in memory)
-            time.sleep(6)
-            print(f"60 uploads of 30 MB, {tenants} tenants, {chunked=}: {dict(statuses)}, peak {peak:.0f} MB,", end=" ")
-            print(f"then {rig.megabytes():.0f} MB; {_fate(others)}", flush=True)
-
-
-def _fate(others: list[tuple[int, float]]) -> str:
-    failed = sum(status != 200 for status, _ in others)
-    return f"bystander: {failed} of {len(others)} failed, worst {max(ms for _, ms in others):.0f} ms"
+                statuses = post_at_once(rig, body, [keys[number % tenants] for number in range(uploads)], chunked)
+            envoy, sidecar = max(in_all - ours for ours, in_all in memory), max(ours for ours, _ in memory)
+            print(f"{name}, {uploads} uploads of 30 MB, {tenants} tenants, {chunked=}: {dict(statuses)};", end=" ")
+            print(f"Envoy {envoy:.0f} MB, the sidecar {sidecar:.0f} MB; {fate(others)}", flush=True)
 
 
 def workers(engine: str) -> None:
@@ -132,6 +125,9 @@ PARTS = {
     for part in (
         costly_bodies,
         crowding,
+        bursts,
+        small_floods,
+        slow_engine,
         floods,
         stalls,
         costly_senders,

@@ -15,8 +15,6 @@ import httpx
 from bench.bodies import CHAT, chat
 from bench.client import headers, post_at_once
 from bench.rig import OTHER_KEY, Rig
-from extproc.isolation.identity import Key
-from extproc.tenants import keys
 
 _FLOAT, _INTEGER = b"2.2250738585072011e-308,", b"9" * 4300 + b","
 _COSTLY = {
@@ -28,8 +26,7 @@ _COSTLY = {
 
 
 def _start(rig: Rig, engine: str, tenants: int) -> list[str]:
-    for name in (names := [f"t{number}" for number in range(tenants)]):
-        keys.add(rig.state.tenants, name, Key(name))
+    names = rig.add_tenants(tenants)
     rig.saltgate(engine)
     return names
 

@@ -11,7 +11,6 @@ from bench.bodies import BODIES, CHAT
 from bench.client import bystander, headers
 from bench.rig import Rig
 from bench.wrk import load
-from extproc.files import write_atomically
 from extproc.isolation.identity import key_hash
 from extproc.local.gateway import PYTHON
 
@@ -30,11 +29,7 @@ def many_keys(engine: str) -> None:
     )
     print("Other tenant's requests that fail | Its worst ms |")
     with Rig() as few, Rig() as many:
-        entries = "".join(
-            f'  t{number}:\n    keys:\n      - {{sha256: "{key_hash(b"%d" % number)}"}}\n'
-            for number in range(TENANTS - 2)
-        )
-        write_atomically(many.state.tenants, many.state.tenants.read_bytes() + entries.encode())
+        many.add_tenants(TENANTS - 2)
         for count, rig in ((2, few), (TENANTS, many)):
             print(f"| {count:,} | {' | '.join(_life_of_a_key(rig, engine))} |", flush=True)
         print(f"Requests a second with {TENANTS:,} tenants, as a share of two:", rate_ratio(many, few))

@@ -19,7 +19,8 @@ import psutil
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config, ConfigFile
-from extproc.isolation.identity import Key
+from extproc.files import write_atomically
+from extproc.isolation.identity import Key, key_hash
 from extproc.local import listener
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import PYTHON, Gateway, find_envoy
@@ -50,6 +51,12 @@ def read_config(path: Path) -> Config:
     return ConfigFile(path.read_bytes(), path.name).configs[0]
 
 
+def unlimited_config() -> Config:
+    """envoy/envoy.yaml with a rate that no benchmark reaches. The filter still runs, so its cost is measured."""
+    text = shipped.read("envoy.yaml").replace("1000, tokens_per_fill: 200,", "1000000, tokens_per_fill: 1000000,")
+    return ConfigFile(text.encode(), "envoy.yaml").configs[0]
+
+
 class Rig(Gateway):
     def __init__(self) -> None:
         folder = tempfile.TemporaryDirectory(prefix="saltgate-bench-")
@@ -66,9 +73,19 @@ class Rig(Gateway):
         self._server("engine", [find_envoy(), "-c", config, "--disable-hot-restart", "--concurrency", 1], port)
         return f"http://127.0.0.1:{port}"
 
-    def saltgate(self, engine: str, workers: int = 1) -> Self:
+    def saltgate(self, engine: str, workers: int = 1, like_up: bool = False, limits_rate: bool = False) -> Self:
         self.fronts.append(self.start_sidecar(workers=workers))
-        return self._envoy(shipped.new_config(), engine)
+        config = shipped.new_config() if limits_rate else unlimited_config()
+        if like_up:
+            listener.shrink_buffers(config)
+        return self._envoy(config, engine)
+
+    def add_tenants(self, count: int) -> list[str]:
+        """Each one's name is also its key."""
+        names = [f"t{number}" for number in range(count)]
+        entries = "".join(f'  {name}:\n    keys:\n      - {{sha256: "{key_hash(name.encode())}"}}\n' for name in names)
+        write_atomically(self.state.tenants, self.state.tenants.read_bytes() + entries.encode())
+        return names
 
     def commit(self, engine: str, folder: Path) -> Self:
         """An extracted commit's sidecar behind its own listener, on the libraries and the Envoy that are installed."""
@@ -77,7 +94,7 @@ class Rig(Gateway):
 
     def floor(self, engine: str, kind: str = "tuned") -> Self:
         self.fronts.append(self.start_sidecar(program=[HERE / "floor.py"], env={"FLOOR": kind}))
-        return self._envoy(shipped.new_config(), engine)
+        return self._envoy(unlimited_config(), engine)
 
     def envoy_alone(self, engine: str) -> Self:
         config = shipped.new_config()

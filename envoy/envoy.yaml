@@ -12,6 +12,11 @@ admin:  # loopback only: whoever reaches it can stop Envoy and read its config
 
 node: {id: saltgate, cluster: saltgate}  # Envoy reads certificate.yaml only if it has a name
 
+layered_runtime:
+  layers:  # connections take turns, so that one with a thousand new requests doesn't hold up the others
+    - {name: saltgate, static_layer: {http.max_requests_per_io_cycle: 4}}
+    - {name: admin, admin_layer: {}}
+
 overload_manager:
   refresh_interval: 0.1s
   resource_monitors:
@@ -27,12 +32,12 @@ overload_manager:
   buffer_factory_config: {minimum_account_to_track_power_of_two: 20}  # streams that hold under 1 MiB are never reset
   actions:
     - name: envoy.overload_actions.reset_high_memory_stream  # HTTP/2
-      triggers: &short_of_memory [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.9}}]
+      triggers: [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.85}}]
     - name: envoy.overload_actions.reduce_timeouts  # HTTP/1.1, where a connection is idle once its reply is buffered
-      triggers: *short_of_memory
+      triggers: &short_of_memory [{name: envoy.resource_monitors.fixed_heap, threshold: {value: 0.6}}]
       typed_config:
         "@type": type.googleapis.com/envoy.config.overload.v3.ScaleTimersOverloadActionConfig
-        timer_scale_factors: [{timer: HTTP_DOWNSTREAM_CONNECTION_IDLE, min_timeout: 1s}]
+        timer_scale_factors: [{timer: HTTP_DOWNSTREAM_CONNECTION_IDLE, min_timeout: 0.2s}]
     - name: envoy.overload_actions.shrink_heap
       triggers: *short_of_memory
 
@@ -81,6 +86,7 @@ static_resources:
                 path_with_escaped_slashes_action: KEEP_UNCHANGED
 
                 common_http_protocol_options: {idle_timeout: 120s}  # for a connection with no request
+                drain_timeout: 0.5s  # from then until it is closed
                 request_headers_timeout: 30s
                 request_timeout: 300s  # for the upload alone
                 stream_idle_timeout: 3600s  # a reply that isn't streamed is silent until it is complete
@@ -100,6 +106,9 @@ static_resources:
                               retry_on: connect-failure
                               num_retries: 4
                               host_selection_retry_max_attempts: 10
+                              retriable_request_headers:  # Envoy keeps a body that it may retry until the reply begins
+                                - {name: content-length, range_match: {start: 0, end: 1048576}}
+                                - {name: content-length, present_match: false}
                               retry_host_predicate:
                                 - name: envoy.retry_host_predicates.previous_hosts
                                   typed_config:
@@ -139,6 +148,39 @@ static_resources:
                       cluster_min_healthy_percentages:
                         saltgate: {value: 1}
 
+                  # Each credential's rate, before anything costly runs. A request without one counts by its connection.
+                  - name: saltgate.rate_limit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
+                      stat_prefix: credential
+                      descriptors:  # EDIT if a client needs more: a burst of 1,000 requests, and then 200 a second
+                        - entries: [{key: bearer}, {key: other}]
+                          token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                      max_dynamic_descriptors: 1000
+                      rate_limits:
+                        - actions:
+                            - extension:
+                                name: bearer
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: bearer
+                                  text: "'authorization' in request.headers ? request.headers['authorization'] : '-'"
+                            - extension:
+                                name: other
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: other
+                                  text: >-
+                                    'x-api-key' in request.headers ? request.headers['x-api-key']
+                                    : 'api-key' in request.headers ? request.headers['api-key']
+                                    : connection.mtls ? connection.sha256_peer_certificate_digest
+                                    : 'authorization' in request.headers ? '-' : source.address
+                      token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}  # Envoy demands one
+                      always_consume_default_token_bucket: false
+                      filter_enabled: {default_value: {numerator: 100}}
+                      filter_enforced: {default_value: {numerator: 100}}
+                      response_headers_to_add: [{header: {key: retry-after, value: "1"}}]
+
                   # Filters that authenticate, answer CORS preflights or choose the route go here: see examples/.
 
                   - name: envoy.filters.http.ext_proc
@@ -162,6 +204,7 @@ static_resources:
                       failure_mode_allow: false
                       status_on_error: {code: ServiceUnavailable}
                       message_timeout: 10s  # the default of 200 ms is too short for large bodies
+                      max_message_timeout: 120s  # what saltgate asks for when a body must wait for its turn
                       metadata_options:
                         receiving_namespaces:
                           untyped: [saltgate]  # lets the sidecar set the marker that the gates look for
@@ -283,6 +326,17 @@ static_resources:
                         and_filter:
                           filters:
                             - *anthropic
+                            - &is429 {status_code_filter: {comparison: {op: EQ, value: {default_value: 429, runtime_key: saltgate.429}}}}
+                      body:
+                        inline_string: '{"type":"error","error":{"type":"rate_limit_error","message":"Too many requests. Retry shortly."}}'
+                    - filter: *is429
+                      body:
+                        inline_string: '{"error":{"message":"Too many requests. Retry shortly.","type":"rate_limit_error","param":null,"code":"rate_limited"}}'
+
+                    - filter:
+                        and_filter:
+                          filters:
+                            - *anthropic
                             - &is5xx {status_code_filter: {comparison: {op: GE, value: {default_value: 500, runtime_key: saltgate.500}}}}
                       body:
                         inline_string: '{"type":"error","error":{"type":"api_error","message":"The saltgate sidecar or the model server is down or slow. Try again."}}'
@@ -370,10 +424,20 @@ static_resources:
         healthy_panic_threshold: {value: 1}
         update_merge_window: 0s  # by default, a change in a replica's health can wait for a second
         consistent_hashing_lb_config: {hash_balance_factor: 200}  # a replica with twice the mean load passes requests on
+      # vLLM's /health stays 200 while its engine hangs, so each replica is asked for one token. Only this check ejects
+      # a replica. Were tenants' requests counted, a tenant could eject any replica with requests that make it fail.
       health_checks:
-        - http_health_check: {path: /health}
-          interval: 1s
-          no_traffic_interval: 1s
-          timeout: 5s
+        - http_health_check:
+            method: POST
+            path: /v1/completions
+            request_headers_to_add:
+              - header: {key: content-type, value: application/json}
+              - header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}
+            # {"prompt":".","max_tokens":1,"cache_salt":"health"}
+            send: {text: 7b2270726f6d7074223a222e222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d}
+            expected_statuses: [{start: 200, end: 500}]  # a model that only embeds answers 404
+          interval: 2s
+          no_traffic_interval: 2s
+          timeout: 20s  # the request waits in vLLM's queue like any other
           healthy_threshold: 1
           unhealthy_threshold: 2

@@ -55,16 +55,17 @@ class Upstream:
             base_url=self.url.join("/"), headers=headers, verify=verify, timeout=seconds, trust_env=False
         )
 
-    def require_healthy(self) -> None:
+    def trouble(self, engine_key: str | None) -> str | None:
+        """Why it can't serve, or None if it can."""
         health = self.url.join("/health")
         try:
-            with self.client(None, seconds=5) as client:
+            with self.client(engine_key, seconds=5) as client:
                 status = client.get(health).status_code
         except (httpx.TransportError, ssl.SSLError) as error:
             remedy = "Name its CA with --upstream-ca." if "SSL" in repr(error) else "Start it, or correct --upstream."
-            raise Problem(f"The upstream does not answer at {health}: {error}. {remedy}") from None
-        if status != 200:
-            raise Problem(f"The upstream answers {health} with {status}, not 200. Is it a vLLM that has started?")
+            return f"The upstream does not answer at {health}: {error}. {remedy}"
+        remedy = "Set VLLM_API_KEY to its key." if status in (401, 403) else "Is it a vLLM that has started?"
+        return None if status == 200 else f"The upstream answers {health} with {status}, not 200. {remedy}"
 
 
 def parse_replicas(texts: Iterable[str], ca: Path | None) -> list[Upstream]:

@@ -12,11 +12,11 @@ from extproc.local.child import free_port
 
 
 @contextmanager
-def serving(app, ssl_context=None):
+def serving(app, ssl_context=None, port=None):
     """Yields the port on which an aiohttp application runs."""
     loop = asyncio.new_event_loop()
     runner = web.AppRunner(app, shutdown_timeout=0.1, access_log=None)
-    port = free_port()
+    port = port or free_port()
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", port, ssl_context=ssl_context, backlog=4096).start())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
@@ -28,6 +28,10 @@ def serving(app, ssl_context=None):
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+def is_health_check(request):
+    return request.path == "/health" or request.headers.get("user-agent") == "Envoy/HC"
 
 
 @dataclass
@@ -52,15 +56,23 @@ class Recorder:
     def __init__(self):
         self.seen = []
         self.healthy = True
+        self.sickness = None
+        """`fails` or `hangs`, on all but /health."""
         self.checked_as = set()
+        self.checked_with = set()
         self.reply_headers = {}
         self.release = threading.Event()
         self.app = web.Application(client_max_size=2**27)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
 
     async def _handle(self, request):
-        if request.path == "/health":
+        while self.sickness == "hangs" and request.path != "/health":
+            await asyncio.sleep(0.1)
+        if (self.sickness == "fails" and request.path != "/health") or "x-fail" in request.headers:
+            return web.Response(status=500)
+        if is_health_check(request):
             self.checked_as.add(request.host)
+            self.checked_with.add((request.headers.get("authorization"), await request.read()))
             return web.Response(status=200 if self.healthy else 503)
         if request.path == "/v1/models" and "x-request-id" not in request.headers:  # the sidecar's own, not Envoy's
             return web.json_response({"data": [{"id": "m"}]})

@@ -42,6 +42,9 @@ static_resources:
                               retry_host_predicate:
                                 - name: previous_hosts
                                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
+                              retriable_request_headers:
+                                - {name: content-length, range_match: {start: 0, end: 1048576}}
+                                - {name: content-length, present_match: false}
                       typed_per_filter_config:
                         envoy.filters.http.cors:
                           "@type": type.googleapis.com/envoy.extensions.filters.http.cors.v3.CorsPolicy
@@ -56,6 +59,33 @@ static_resources:
                             key: x-cache-replica
                             value: "%CEL(has(metadata.filter_metadata.saltgate) && has(metadata.filter_metadata.saltgate.audit) && response.code_details == 'via_upstream' ? upstream.address : '')%"
                 http_filters:
+                  - name: saltgate.rate_limit
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
+                      stat_prefix: credential
+                      descriptors:
+                        - entries: [{key: bearer}, {key: other}]
+                          token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                      max_dynamic_descriptors: 1000
+                      rate_limits:
+                        - actions:
+                            - extension:
+                                name: bearer
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: bearer
+                                  text: "'authorization' in request.headers ? request.headers['authorization'] : '-'"
+                            - extension:
+                                name: other
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: other
+                                  text: "'x-api-key' in request.headers ? request.headers['x-api-key'] : 'api-key' in request.headers ? request.headers['api-key'] : connection.mtls ? connection.sha256_peer_certificate_digest : 'authorization' in request.headers ? '-' : source.address"
+                      token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                      always_consume_default_token_bucket: false
+                      filter_enabled: {default_value: {numerator: 100}}
+                      filter_enforced: {default_value: {numerator: 100}}
+                      response_headers_to_add: [{header: {key: retry-after, value: "1"}}]
                   - name: envoy.filters.http.cors  # before saltgate, which would answer a preflight with 404
                     typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.cors.v3.Cors}
                   - name: envoy.filters.http.ext_proc
@@ -73,6 +103,7 @@ static_resources:
                       message_timeout: 10s
                       metadata_options:
                         receiving_namespaces: {untyped: [saltgate]}
+                      max_message_timeout: 120s
                   - name: saltgate.gate
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
@@ -102,7 +133,7 @@ static_resources:
         cluster_name: vllm
         endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]  # EDIT
       lb_policy: MAGLEV
-      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 200}}
+      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 200}, healthy_panic_threshold: {value: 1}}
       circuit_breakers: *breakers
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
@@ -121,3 +152,18 @@ static_resources:
                     end
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+      health_checks:
+        - http_health_check:
+            method: POST
+            path: /v1/completions
+            request_headers_to_add:
+              - {header: {key: content-type, value: application/json}}
+              - {header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}}
+            send:
+              text: 7b2270726f6d7074223a222e222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
+            expected_statuses: [{start: 200, end: 500}]
+          interval: 2s
+          no_traffic_interval: 2s
+          timeout: 20s
+          healthy_threshold: 1
+          unhealthy_threshold: 2

@@ -43,6 +43,9 @@ static_resources:
                               retry_host_predicate:
                                 - name: previous_hosts
                                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}
+                              retriable_request_headers:
+                                - {name: content-length, range_match: {start: 0, end: 1048576}}
+                                - {name: content-length, present_match: false}
                       response_headers_to_remove: [x-envoy-upstream-service-time, x-cache-replica, location]
                       response_headers_to_add:
                         - {header: {key: x-cache-scope, value: "%DYNAMIC_METADATA(saltgate:scope)%"}, append_action: OVERWRITE_IF_EXISTS_OR_ADD}
@@ -78,6 +81,7 @@ static_resources:
                       message_timeout: 10s
                       metadata_options:
                         receiving_namespaces: {untyped: [saltgate]}
+                      max_message_timeout: 120s
                   - name: saltgate.gate
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.rbac.v3.RBAC
@@ -121,7 +125,7 @@ static_resources:
         cluster_name: vllm
         endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]  # EDIT
       lb_policy: MAGLEV
-      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 200}}
+      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 200}, healthy_panic_threshold: {value: 1}}
       circuit_breakers: *breakers
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
@@ -140,3 +144,18 @@ static_resources:
                     end
             - name: envoy.filters.http.upstream_codec
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
+      health_checks:
+        - http_health_check:
+            method: POST
+            path: /v1/completions
+            request_headers_to_add:
+              - {header: {key: content-type, value: application/json}}
+              - {header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}}
+            send:
+              text: 7b2270726f6d7074223a222e222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
+            expected_statuses: [{start: 200, end: 500}]
+          interval: 2s
+          no_traffic_interval: 2s
+          timeout: 20s
+          healthy_threshold: 1
+          unhealthy_threshold: 2

@@ -71,7 +71,7 @@ def _socket_mode(text: str) -> int:
     type=click.IntRange(32),
     default=256,
     metavar="MIB",
-    help="Large uploads in flight, for each worker.",
+    help="One tenant's uploads in flight, for each worker. All tenants' may be half as much again.",
 )
 @workers_option
 @admin_option

@@ -15,10 +15,18 @@ from typing import Any
 from extproc.envoy.config import Config
 from extproc.envoy.matching import NAMESPACE, earlier_matches, needs_marker
 from extproc.envoy.message import Extension, Field, Items, Message
-from extproc.envoy.model.common import HeaderValue, HttpFilter, MirrorPolicy, RetryPolicy
+from extproc.envoy.model.common import HeaderValue, HttpFilter, MirrorPolicy
 from extproc.envoy.model.filters import ExtProc, ExtProcOptions, ExtProcPerRoute, GrpcService, Switch, WithMatcher
 from extproc.envoy.model.listeners import FilterChain, Listener, Manager
-from extproc.envoy.model.routes import FilterConfig, Layer, Route, RouteTable, VirtualHost, WeightedCluster
+from extproc.envoy.model.routes import (
+    FilterConfig,
+    Layer,
+    Route,
+    RouteRetryPolicy,
+    RouteTable,
+    VirtualHost,
+    WeightedCluster,
+)
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.settings import Settings
 
@@ -41,7 +49,7 @@ class Match:
         return own or self.host.request_mirror_policies or self.table.request_mirror_policies
 
     @property
-    def retry_policy(self) -> RetryPolicy:
+    def retry_policy(self) -> RouteRetryPolicy:
         return self.route.route.retry_policy or self.host.retry_policy
 
     @property

@@ -15,7 +15,12 @@ def are_ours(config: Extension) -> bool:
     lua = Lua.of(config)
     sources = (lua.default_source_code, *lua.source_codes.values(), LuaPerRoute.of(config).source_code)
     scripts = [*filter(None, [lua.inline_code]), *(source.inline_string for source in sources if source)]
-    return all(_is_gate(script) or _lines(script) == _lines(shipped.USAGE_SCRIPT) for script in scripts)
+    others = [_lines(shipped.USAGE_SCRIPT), _lines(shipped.LOOKUP_SCRIPT)]
+    return all(_is_gate(script) or _lines(script) in others for script in scripts)
+
+
+def is_lookup(config: Extension) -> bool:
+    return _lines(Lua.of(config).default_source_code.inline_string) == _lines(shipped.LOOKUP_SCRIPT)
 
 
 def _is_gate(script: str) -> bool:

@@ -25,7 +25,7 @@ from extproc.local.child import Child, free_port
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
 from extproc.problem import Problem
-from extproc.sidecar.secret import VARIABLE
+from extproc.sidecar.secret import KEY_VARIABLE, VARIABLE
 from extproc.upstream import Upstream
 
 # -P keeps the current folder off the module path.
@@ -49,9 +49,9 @@ def is_current_envoy() -> bool:
     return bool(version and (int(version[1]), int(version[2])) >= (1, 40))
 
 
-def _environment(*, sidecar: bool) -> dict[str, str]:
-    """Ours, less the variables that stand for our own flags. Only the sidecar gets the credentials."""
-    private = () if sidecar else (VARIABLE, "VLLM_API_KEY")
+def _environment(*credentials: str) -> dict[str, str]:
+    """Ours, less the variables that stand for our own flags, and less the credentials that aren't named."""
+    private = {VARIABLE, KEY_VARIABLE} - set(credentials)
     return {name: text for name, text in os.environ.items() if not name.startswith("SALTGATE_") and name not in private}
 
 
@@ -75,7 +75,7 @@ class Gateway(ExitStack):
     def start_stand_in(self, *flags: object) -> Upstream:
         address = Address("127.0.0.1", free_port())
         command = (*PYTHON, "-m", "extproc", "stand-in", "--listen", address, *flags)
-        self.stand_in = self.start("stand-in", command, _environment(sidecar=False))
+        self.stand_in = self.start("stand-in", command, _environment())
         self.stand_in.wait_until(address.accepts)
         return Upstream.parse(f"http://{address}")
 
@@ -94,7 +94,7 @@ class Gateway(ExitStack):
         for upstream in upstreams:
             flags += ("--upstream", upstream.url, *(("--upstream-ca", upstream.ca) if upstream.ca else ()))
         self.sidecar = self.start(
-            "sidecar", (*PYTHON, *program, "serve", *flags), _environment(sidecar=True) | dict(env or {})
+            "sidecar", (*PYTHON, *program, "serve", *flags), _environment(VARIABLE, KEY_VARIABLE) | dict(env or {})
         )
         self.sidecar.wait_until(lambda: all(map(Address.accepts, addresses)))
         self.sidecar_addresses += addresses
@@ -121,8 +121,8 @@ class Gateway(ExitStack):
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
         draining = ("--drain-strategy", "immediate", "--drain-time-s", 1)
         command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining)
-        self.envoy = self.start("envoy", command, _environment(sidecar=False))
-        self.envoy.wait_until(self.healthy)
+        self.envoy = self.start("envoy", command, _environment(KEY_VARIABLE))  # for its health checks
+        self.envoy.wait_until(self.is_ready)
 
     def healthy(self) -> bool:
         """Whether Envoy is up, and every host of every cluster passes its active check."""
@@ -130,6 +130,23 @@ class Gateway(ExitStack):
             return self.admin.get("/ready").is_success and "/failed_active_hc" not in self.admin.get("/clusters").text
         except httpx.TransportError:
             return False
+
+    def is_ready(self) -> bool:
+        """Whether Envoy has checked each host once, and has found all the sidecar's workers. A replica may be down."""
+        try:
+            is_up = self.admin.get("/ready").is_success
+            return is_up and not re.search(
+                "^saltgate::.*/failed_active_hc", self.admin.get("/clusters").text, re.MULTILINE
+            )
+        except httpx.TransportError:
+            return False
+
+    def has_a_sidecar(self) -> bool:
+        """Whether any of its workers passes Envoy's check."""
+        try:
+            return any(self.stats(r"^cluster\.saltgate\.membership_healthy$").values())
+        except httpx.TransportError:  # Envoy is busy or gone, which says nothing against the sidecar
+            return True
 
     def await_replicas(self, upstreams: Sequence[Upstream], seconds: float = 5) -> None:
         """Envoy is ready as soon as one name resolves. Conversations move until the others have joined."""
@@ -139,7 +156,7 @@ class Gateway(ExitStack):
             hosts = self.admin.get("/clusters").text
             clusters = set(re.findall(r"^(vllm|vllm-pinned)::", hosts, re.MULTILINE))
             rows = (rf"^{name}::.*{re.escape(line)}" for name in clusters for line in lines)
-            if all(re.search(row, hosts, re.MULTILINE) for row in rows) and "/failed_active_hc" not in hosts:
+            if all(re.search(row, hosts, re.MULTILINE) for row in rows) and "/pending_active_hc" not in hosts:
                 return
             time.sleep(0.05)
 

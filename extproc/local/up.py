@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,8 @@ class _Stop(BaseException):
 
 
 _DRAIN_SECONDS = 60
+_HUNG_SECONDS = 15  # by then the sidecar would have replaced a hung worker itself
+_START_SECONDS = 45
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -83,12 +86,21 @@ def _check(options: Options) -> None:
         options.usage.require_free("--usage-address")
     if options.pair:
         require_pair(*options.pair)
-    for upstream in options.upstreams:
-        upstream.require_healthy()
+    _require_a_replica(options.upstreams)
     options.state.prepare()
     load_secret(options.state.secret_file)
-    load_engine_key()
     tenants_file.load(options.state.tenants)
+
+
+def _require_a_replica(upstreams: Sequence[Upstream]) -> None:
+    """Envoy takes the others into service when they come up."""
+    engine_key = load_engine_key()
+    with ThreadPoolExecutor() as pool:
+        troubles = list(pool.map(lambda upstream: upstream.trouble(engine_key), upstreams))
+    if troubles and all(troubles):
+        raise Problem(troubles[0])
+    for trouble in filter(None, troubles):
+        log("warning", "replica_down", message=trouble)
 
 
 def _start(gateway: Gateway, options: Options) -> None:
@@ -141,17 +153,23 @@ def _numeric(address: Address) -> Address:
 
 def _watch(gateway: Gateway, options: Options) -> None:
     essential = [gateway.envoy, *([] if options.upstreams else [gateway.stand_in])]
+    last_served = time.monotonic()
     while True:
         for child in essential:
             if not child.running:
                 raise Problem(f"The {child.name} process ended with status {child.process.returncode}.")
+        if gateway.has_a_sidecar():
+            last_served = time.monotonic()
+        elif time.monotonic() > last_served + _HUNG_SECONDS:
+            gateway.sidecar.kill()
         if not gateway.sidecar.running:
             log("error", "sidecar_restarted", status=gateway.sidecar.process.returncode)
             gateway.sidecar.start()
+            last_served = time.monotonic() + _START_SECONDS
             time.sleep(1)  # one that can't start must not spin
         if options.pair:
             gateway.certificate.refresh()
-        time.sleep(0.1)
+        time.sleep(0.25)
 
 
 def _say(text: str) -> None:

@@ -9,12 +9,15 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 from extproc.address import Address
 
 
-def start(address: Address, registry: CollectorRegistry, is_healthy: Callable[[], bool]) -> None:
+def start(
+    address: Address, registry: CollectorRegistry, before_scrape: Callable[[], None], is_healthy: Callable[[], bool]
+) -> None:
     class Handler(MetricsHandler.factory(registry)):  # type: ignore[misc]
         timeout = 10
 
         def do_GET(self) -> None:
             if self.path.partition("?")[0] == "/metrics":
+                before_scrape()
                 super().do_GET()
             else:
                 self.do_HEAD()

@@ -43,5 +43,7 @@ class Orders:
     """Pickled, where they have changed."""
     catalog: Catalog | None
     """Where it has changed."""
+    expires: float
+    """When the worker must stop trusting them, on the monotonic clock, which all processes share."""
     stop_signal: int | None
     """SIGTERM drains, and SIGINT doesn't."""

@@ -11,7 +11,7 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope
 from extproc.sidecar.log import log, log_fault
-from extproc.sidecar.metrics import Metrics
+from extproc.sidecar.tally import Tally
 
 
 @dataclass(slots=True)
@@ -39,27 +39,28 @@ class Call:
 
 @dataclass(frozen=True)
 class Journal:
-    metrics: Metrics
+    tally: Tally
+    by_tenant: bool = False
 
     def admitted(self, call: Call, admission: Admission, decision: Decision) -> None:
         scope = str(decision.marker.get("scope", ""))
         self._count(call, scope, "admitted")
         for name in decision.dropped:
-            self.metrics.dropped.labels(name).inc()
+            self.tally.count("fields_dropped", name)
         if decision.unscoped_media:
-            self.metrics.unscoped_media.inc(decision.unscoped_media)
+            self.tally.count("unscoped_media", by=decision.unscoped_media)
         if admission.scope is Scope.session and scope == Scope.request.name:
-            self.metrics.session_fallbacks.inc()
+            self.tally.count("session_fallbacks")
         if call.body_bytes:
             call.stop_clock()
-            self.metrics.seconds.observe(call.seconds)
+            self.tally.seconds.append(call.seconds)
 
     def answered(self, call: Call) -> None:
         self._count(call, "", "admitted")
 
     def refused(self, call: Call, refusal: Refusal) -> None:
         self._count(call, "", "refused")
-        self.metrics.refusals.labels(refusal.reason).inc()
+        self.tally.count("refusals", refusal.reason)
         if call.request.first(":method") == b"HEAD" and refusal.status == 404:  # some clients probe all the time
             return
         details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
@@ -77,9 +78,9 @@ class Journal:
             scope,
             f"shadow_{outcome}" if call.shadow else outcome,
         ]
-        if self.metrics.by_tenant:  # an identity provider can name tenants without end, and the file can't
+        if self.by_tenant:  # an identity provider can name tenants without end, and the file can't
             tenant = call.identity.tenant if call.identity else ""
             labels.append(tenant if tenant in call.tenants.policies else "")
-        self.metrics.requests(*labels).inc()
+        self.tally.count("requests", *labels)
         if call.body_bytes:
-            self.metrics.body_bytes.observe(call.body_bytes)
+            self.tally.body_bytes.append(call.body_bytes)

@@ -13,6 +13,8 @@ NAMESPACE = "saltgate"
 _OVERWRITE = wire.HeaderValueOption.OVERWRITE_IF_EXISTS_OR_ADD
 SEND_THE_BODY = wire.ProcessingResponse(request_headers={}).SerializeToString()
 """The reply to the headers of a request with a body. It changes nothing, and has no marker."""
+MORE_TIME = wire.ProcessingResponse(override_message_timeout={"seconds": 120}).SerializeToString()
+"""Envoy grants it if its max_message_timeout is at least as long."""
 
 
 def read_headers(data: bytes) -> tuple[Request, bool]:

@@ -1,59 +1,62 @@
-"""Prometheus metrics. No label takes its value from a client, so their number is bounded."""
+"""Prometheus metrics, in the supervisor. No label takes its value from a client, so their number is bounded."""
 
 from calendar import timegm
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
-from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, multiprocess
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from extproc import __version__
-
-if TYPE_CHECKING:  # workers have no use for their libraries
-    from extproc.sidecar.model_reader import ModelReader
-    from extproc.sidecar.reload import SecretFile, TenantsFile
+from extproc.sidecar.model_reader import ModelReader
+from extproc.sidecar.reload import SecretFile, TenantsFile
+from extproc.sidecar.tally import Tally
 
 _BYTES = [4**power for power in range(5, 13)] + [2**25]
 _SECONDS = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 
 
 class Metrics:
-    def __init__(self, by_tenant: bool = False) -> None:
-        self.by_tenant = by_tenant
-        own = CollectorRegistry()
+    def __init__(self, by_tenant: bool) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        registry = self.registry = CollectorRegistry()
+        counters: dict[str, tuple[str, list[str]]] = {
+            "requests": ("Requests, admitted or refused.", ["endpoint", "scope", "outcome", *["tenant"] * by_tenant]),
+            "refusals": ("Refusals.", ["reason"]),
+            "fields_dropped": ("Requests that lost this field.", ["field"]),
+            "session_fallbacks": ("Session scope without an id, served at request scope.", []),
+            "unscoped_media": ("Media parts that passed without being scoped.", []),
+            "tenants_reload_failures": ("Broken or unreadable tenants files.", []),
+            "log_lines_dropped": ("Log lines that could not be written.", []),
+            "workers_replaced": ("Workers that died or hung.", []),
+        }
+        self.counters = {
+            name: Counter(f"saltgate_{name}", text, labels, registry=registry)
+            for name, (text, labels) in counters.items()
+        }
+        self._bytes = Histogram("saltgate_body_bytes", "Bodies as sent.", buckets=_BYTES, registry=registry)
+        self._seconds = Histogram(
+            "saltgate_processing_seconds", "Less the upload.", buckets=_SECONDS, registry=registry
+        )
 
-        def counter(name: str, text: str, labels: Sequence[str] = ()) -> Counter:
-            return Counter(f"saltgate_{name}", text, labels, registry=own)
-
-        labels = ["endpoint", "scope", "outcome", *(["tenant"] if by_tenant else [])]
-        self.requests = cache(counter("requests", "Requests, admitted or refused.", labels).labels)
-        self.refusals = counter("refusals", "Refusals.", ["reason"])
-        self.dropped = counter("fields_dropped", "Requests that lost this field.", ["field"])
-        self.session_fallbacks = counter("session_fallbacks", "Session scope without an id, served at request scope.")
-        self.unscoped_media = counter("unscoped_media", "Media parts that passed without being scoped.")
-        self.failed_reloads = counter("tenants_reload_failures", "Broken or unreadable tenants files.")
-        self.dropped_lines = counter("log_lines_dropped", "Log lines that could not be written.")
-        self.replaced = counter("workers_replaced", "Workers that died or hung.")
-        self.body_bytes = Histogram("saltgate_body_bytes", "Bodies as sent.", buckets=_BYTES, registry=own)
-        self.seconds = Histogram("saltgate_processing_seconds", "Less the upload.", buckets=_SECONDS, registry=own)
-
-    def of_all_processes(self, own: Collector) -> CollectorRegistry:
-        registry = CollectorRegistry()
-        multiprocess.MultiProcessCollector(registry)  # type: ignore[no-untyped-call]
-        registry.register(own)
-        return registry
+    def add(self, tally: Tally) -> None:
+        for (name, *labels), count in tally.counts.items():
+            counter = self.counters[name]
+            (counter.labels(*labels) if labels else counter).inc(count)
+        for size in tally.body_bytes:
+            self._bytes.observe(size)
+        for seconds in tally.seconds:
+            self._seconds.observe(seconds)
 
 
 @dataclass(frozen=True)
 class StateMetrics(Collector):
     """Worked out at each scrape, so that they are true even if reloading is stuck."""
 
-    secret: "SecretFile"
-    tenants: "TenantsFile"
-    models: "ModelReader"
+    secret: SecretFile
+    tenants: TenantsFile
+    models: ModelReader
     tenants_are_stale: Callable[[], bool]
 
     def collect(self) -> Iterator[Metric]:

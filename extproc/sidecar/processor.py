@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import lru_cache, partial
+from time import monotonic
 from typing import Protocol
 
 from extproc.isolation import endpoints, model_list
@@ -14,14 +15,15 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
 from extproc.sidecar import messages
-from extproc.sidecar.budget import Budget
+from extproc.sidecar.bounds.scheduler import Scheduler
+from extproc.sidecar.bounds.uploads import Upload, Uploads
 from extproc.sidecar.journal import Call, Journal
-from extproc.sidecar.scheduler import Scheduler
 
 _WRONG_MODE = (
     "Envoy is set up wrongly: ext_proc needs request_header_mode SEND and request_body_mode BUFFERED, "
     "without observability_mode."
 )
+_OUT_OF_DATE = "This sidecar can't tell whether its tenants file is current, so it admits nobody. Try again."
 _FAULT = "saltgate failed on this request and did not forward it. Its log has the place."
 
 
@@ -40,13 +42,19 @@ class Knowledge:
     secret: Secret
     tenants: Tenants
     catalog: Catalog | None
+    expires: float
+    """On the monotonic clock. After it, a key could have been revoked without our hearing of it."""
+
+    @property
+    def is_current(self) -> bool:
+        return monotonic() < self.expires
 
 
 @dataclass
 class Processor:
     defaults: Settings
     scheduler: Scheduler
-    budget: Budget
+    uploads: Uploads
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
     knowledge: Knowledge = field(init=False)
@@ -83,6 +91,8 @@ class Processor:
         call.request, safe_mode = messages.read_headers(_present(message))
         if not safe_mode:  # in the other modes Envoy can forward bytes that we never saw, even past a gate
             raise Refusal(500, "wrong_mode", _WRONG_MODE)
+        if not self.knowledge.is_current:
+            raise Refusal(503, "out_of_date", _OUT_OF_DATE)
         settings = self._settings(tuple(metadata))
         call.shadow = settings.shadow
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
@@ -91,20 +101,28 @@ class Processor:
         return admit(call.request, call.endpoint, call.identity, models, settings)
 
     async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
+        ask_for_time = partial(stream.write, messages.MORE_TIME)
         if not admission.endpoint.has_body:
-            return await self.scheduler.decide(b"{}", admission, self.knowledge.secret)
+            return await self.scheduler.decide(b"{}", admission, self.knowledge.secret, ask_for_time)
         call.stop_clock()
-        async with self.budget.reserved(admission.identity.tenant, admission.size):
+        upload = self.uploads.join(admission.identity.tenant, admission.size)
+        try:
+            await self.uploads.wait(upload, ask_for_time)
             await stream.write(messages.SEND_THE_BODY)
-            return await self.scheduler.decide(_content(await stream.read(), call), admission, self.knowledge.secret)
+            # The body gets no name here, so that the scheduler can free it early.
+            return await self.scheduler.decide(
+                self._content(await stream.read(), upload, call), admission, self.knowledge.secret, ask_for_time
+            )
+        finally:
+            self.uploads.end(upload)
 
-
-def _content(message: object, call: Call) -> bytes:
-    call.start_clock()
-    content = _present(messages.read_body(_present(message)))
-    call.body_bytes = len(content)
-    check_size(len(content))
-    return content
+    def _content(self, message: object, upload: Upload, call: Call) -> bytes:
+        call.start_clock()
+        content = _present(messages.read_body(_present(message)))
+        call.body_bytes = len(content)
+        check_size(len(content))
+        self.uploads.arrived(upload, len(content))
+        return content
 
 
 def _present(data: object) -> bytes:

@@ -28,6 +28,8 @@ class FollowedFile(ABC):
         self._on_failure = on_failure
         self._in_force = self._judged = self._stamp()
         self._complaint: object = None
+        self.checked = time.monotonic()
+        """When the last finished look at the file began."""
 
     @abstractmethod
     def _load(self, content: bytes, path: Path) -> None:
@@ -40,7 +42,9 @@ class FollowedFile(ABC):
     def follow(self) -> None:
         while True:
             time.sleep(_POLL_SECONDS)
+            began = time.monotonic()
             self.poll()
+            self.checked = began
 
     def poll(self) -> None:
         if self._path is None or (stamp := self._stamp()) == self._judged:

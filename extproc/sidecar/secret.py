@@ -10,6 +10,7 @@ from extproc.isolation.salt import Secret
 from extproc.problem import Problem
 
 VARIABLE = "CACHE_SALT_SECRET"
+KEY_VARIABLE = "VLLM_API_KEY"
 DEFAULT_PATH = Path(".saltgate/secret")
 _REMEDY = "`openssl rand -hex 32` makes one."
 
@@ -59,7 +60,7 @@ def _parse(text: str, origin: str) -> Secret:
 
 
 def load_engine_key() -> str | None:
-    key = os.environ.get("VLLM_API_KEY", "").strip()
+    key = os.environ.get(KEY_VARIABLE, "").strip()
     if not re.fullmatch(r"[ -~]*", key):
-        raise Problem("VLLM_API_KEY must be one line of ASCII.")
+        raise Problem(f"{KEY_VARIABLE} must be one line of ASCII.")
     return key or None

@@ -5,20 +5,21 @@ import pickle
 import signal
 import socket
 import threading
+from functools import partial
 from typing import Any
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.sidecar import process, transport, tuning
-from extproc.sidecar.budget import Budget
+from extproc.sidecar.bounds.scheduler import Scheduler
+from extproc.sidecar.bounds.uploads import Uploads
 from extproc.sidecar.config import Config, Orders
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import die, flush, log, log_fault, take_over
-from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Knowledge, Processor, Stream
-from extproc.sidecar.scheduler import Scheduler
+from extproc.sidecar.tally import Tally
 from extproc.tenants.file import collector_paused
 
 SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
@@ -31,6 +32,7 @@ _OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
 _NOTICE_SECONDS = 1.5  # two of Envoy's health checks, and a margin
+_HEALTH_SECONDS = 0.25
 _UPLOAD_SECONDS = 20
 _LAST_CALLS_SECONDS = 3
 
@@ -46,15 +48,15 @@ def work(supervisor: socket.socket, config: Config, index: int) -> None:
 
 class Worker:
     def __init__(self, config: Config, index: int) -> None:
-        metrics = Metrics(config.metrics_by_tenant)
-        take_over(metrics.dropped_lines.inc)
+        self.tally = Tally()
+        take_over(partial(self.tally.count, "log_lines_dropped"))
         self.config = config
         self.address = config.addresses[index]
         self.processor = Processor(
             config.defaults,
             Scheduler(),
-            Budget(config.upload_budget),
-            Journal(metrics),
+            Uploads(config.upload_budget),
+            Journal(self.tally, config.metrics_by_tenant),
             config.engine_key,
         )
         self.calls: set[asyncio.Task[Any] | None] = set()
@@ -65,24 +67,25 @@ class Worker:
         loop = asyncio.get_running_loop()
         self._stop_signal: asyncio.Future[int] = loop.create_future()
 
-        def obey(orders: Orders) -> None:
-            asyncio.run_coroutine_threadsafe(self._obey(orders), loop).result()
+        def obey(orders: Orders) -> Tally:
+            return asyncio.run_coroutine_threadsafe(self._obey(orders), loop).result()
 
         threading.Thread(target=process.answer, args=(supervisor, obey), daemon=True).start()
         async with asyncio.TaskGroup() as tasks:  # if one fails, the worker ends
-            trimming = tasks.create_task(tuning.keep_trimming())
+            chores = [tasks.create_task(chore) for chore in (tuning.keep_trimming(), self._report_health())]
             if await self._stop_signal == signal.SIGTERM:
                 await self._drain()
             await self._server.stop(_LAST_CALLS_SECONDS)
-            trimming.cancel()
+            for chore in chores:
+                chore.cancel()
         self.processor.scheduler.close()
 
-    async def _obey(self, orders: Orders) -> None:
+    async def _obey(self, orders: Orders) -> Tally:
         """The first orders bring the tenants, so no request is served without them."""
         catalog = self.processor.knowledge.catalog if self._server else None
         with collector_paused():
             tenants = pickle.loads(orders.tenants) if orders.tenants else self.processor.knowledge.tenants
-        self.processor.knowledge = Knowledge(orders.secret, tenants, orders.catalog or catalog)
+        self.processor.knowledge = Knowledge(orders.secret, tenants, orders.catalog or catalog, orders.expires)
         if orders.tenants:
             if self._server is None:
                 await self._listen()
@@ -91,6 +94,17 @@ class Worker:
                 log("info", "tenants_reloaded", tenants=len(tenants.policies), keys=len(tenants.keys))
         if orders.stop_signal and not self._stop_signal.done():
             self._stop_signal.set_result(orders.stop_signal)
+        return self.tally.hand_over()
+
+    async def _report_health(self) -> None:
+        """A worker whose knowledge has expired refuses every request. This lets Envoy turn to another sidecar."""
+        was_current, statuses = True, health_pb2.HealthCheckResponse
+        while True:
+            await asyncio.sleep(_HEALTH_SECONDS)
+            if self._checks and (is_current := self.processor.knowledge.is_current) != was_current:
+                was_current = is_current
+                log(*(("info", "up_to_date") if is_current else ("error", "out_of_date")))
+                await self._checks.set("", statuses.SERVING if is_current else statuses.NOT_SERVING)
 
     async def _process(self, _requests: object, stream: Stream) -> bytes:
         self.calls.add(task := asyncio.current_task())

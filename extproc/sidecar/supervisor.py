@@ -1,23 +1,22 @@
 """`saltgate serve`. This process follows the files and vLLM's models, serves the metrics, and keeps the workers alive.
 
 Each worker has a socket of its own. Envoy keeps one connection a thread to an address, so on a shared socket most
-workers would get nothing.
+workers would get nothing. Several times a second each worker gets its orders, and answers with what it has counted.
+The orders expire, so a worker stops serving if this process, or its look at a file, hangs.
 """
 
-import os
 import signal
-import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from extproc.isolation.catalog import Catalog
 from extproc.problem import Problem
-from extproc.sidecar import log
+from extproc.sidecar import admin, log
 from extproc.sidecar.config import Config, Orders
+from extproc.sidecar.metrics import Metrics, StateMetrics
 from extproc.sidecar.model_reader import ModelReader
 from extproc.sidecar.process import Process
 from extproc.sidecar.reload import SecretFile, TenantsFile
@@ -28,6 +27,8 @@ _UNHEALTHY_SECONDS = 2
 _HUNG_SECONDS = 10
 _START_SECONDS = 60
 _FIRST_LIST_SECONDS = 2
+_TRUST_SECONDS = 20  # a file of 100,000 tenants takes a third of that to load
+_RESTART_PAUSE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -38,35 +39,27 @@ class Sources:
     tenants: TenantsFile
     models: ModelReader
 
+    @property
+    def expires(self) -> float:
+        return min(self.secret.checked, self.tenants.checked) + _TRUST_SECONDS
+
 
 def serve(config: Config, upstreams: Sequence[Upstream]) -> None:
     secret = SecretFile(config.secret_file)
     for address in config.addresses:
         address.require_free("--listen")
-    with ExitStack() as stack:
-        if config.admin:
-            config.admin.require_free("--admin")
-            # prometheus_client adds up processes through files, if this is set before its import. A container with a
-            # read-only root can still write to /dev/shm.
-            parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-metrics-", dir=parent))
-            os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
-        _supervise(config, secret, ModelReader(upstreams, config.engine_key))
-
-
-def _supervise(config: Config, secret: SecretFile, models: ModelReader) -> None:
-    from extproc.sidecar import admin
-    from extproc.sidecar.metrics import Metrics, StateMetrics
-
-    metrics = Metrics(config.metrics_by_tenant)
-    log.take_over(metrics.dropped_lines.inc)
+    if config.admin:
+        config.admin.require_free("--admin")
+    models, metrics = ModelReader(upstreams, config.engine_key), Metrics(config.metrics_by_tenant)
+    log.take_over(metrics.counters["log_lines_dropped"].inc)
     # A broken file stops us here.
-    tenants = TenantsFile(config.tenants_file, metrics.failed_reloads.inc, knows_base_models=bool(models.catalog))
+    count_failure = metrics.counters["tenants_reload_failures"].inc
+    tenants = TenantsFile(config.tenants_file, count_failure, knows_base_models=bool(models.catalog))
     if tenants.is_missing and config.defaults.tenant is None:
         log.log("warning", "no_tenants_file", message="No API key is valid until `saltgate keys add` has made one.")
     models.start(patience=_FIRST_LIST_SECONDS)
     sources = Sources(secret, tenants, models)
-    keepers = [Keeper(config, index, sources, metrics.replaced.inc) for index in range(len(config.addresses))]
+    keepers = [Keeper(config, index, sources, metrics) for index in range(len(config.addresses))]
 
     def stop(signum: int, _frame: object = None) -> None:
         for keeper in keepers:
@@ -75,11 +68,16 @@ def _supervise(config: Config, secret: SecretFile, models: ModelReader) -> None:
     def is_stale() -> bool:
         return tenants.is_stale or any(keeper.delivered is not tenants.snapshot for keeper in keepers)
 
+    def gather_counts() -> None:
+        asked = time.monotonic()
+        for keeper in keepers:
+            keeper.await_counts(asked)
+
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if config.admin:
-        registry = metrics.of_all_processes(StateMetrics(secret, tenants, models, is_stale))
-        admin.start(config.admin, registry, lambda: all(keeper.is_healthy for keeper in keepers))
+        metrics.registry.register(StateMetrics(secret, tenants, models, is_stale))
+        admin.start(config.admin, metrics.registry, gather_counts, lambda: all(keeper.is_healthy for keeper in keepers))
     for file in (tenants, secret):
         threading.Thread(target=file.follow, daemon=True).start()
     for keeper in keepers:
@@ -95,11 +93,12 @@ def _supervise(config: Config, secret: SecretFile, models: ModelReader) -> None:
 class Keeper(threading.Thread):
     """Keeps one worker alive and up to date. The worker answers from its event loop, so silence means that it hangs."""
 
-    def __init__(self, config: Config, index: int, sources: Sources, on_replace: Callable[[], None]) -> None:
+    def __init__(self, config: Config, index: int, sources: Sources, metrics: Metrics) -> None:
         super().__init__(daemon=True)
         self._start_worker = partial(Process, "extproc.sidecar.server:work", config, index)
         self._sources = sources
-        self._on_replace = on_replace
+        self._metrics = metrics
+        self._counted_until = 0.0
         self._healthy_until = 0.0
         self._ever_served = False
         self._delivered_catalog: Catalog | None = None
@@ -111,8 +110,14 @@ class Keeper(threading.Thread):
     def is_healthy(self) -> bool:
         return not self.stop_signal and time.monotonic() < self._healthy_until
 
+    def await_counts(self, moment: float) -> None:
+        """Waits until the metrics hold all that the worker had counted by then, unless it is slow to answer."""
+        while self._counted_until < moment and time.monotonic() < moment + 1:
+            time.sleep(_ASK_SECONDS / 10)
+
     def run(self) -> None:
         while not self.stop_signal and not self.problem:
+            next_start = time.monotonic() + _RESTART_PAUSE_SECONDS
             worker, self.delivered, self._delivered_catalog = self._start_worker(), None, None
             try:
                 while True:
@@ -127,8 +132,9 @@ class Keeper(threading.Thread):
             if not self._ever_served and not self.stop_signal:
                 self.problem = self.problem or Problem(f"A worker could not start, and ended with status {status}.")
             elif not self.stop_signal and not self.problem:
-                self._on_replace()
+                self._metrics.counters["workers_replaced"].inc()
                 log.log("error", "worker_replaced", status=status, cause=cause)
+                time.sleep(max(next_start - time.monotonic(), 0))  # one that dies at once must not spin
 
     def _give_orders(self, worker: Process) -> None:
         snapshot, catalog = self._sources.tenants.snapshot, self._sources.models.catalog
@@ -136,8 +142,11 @@ class Keeper(threading.Thread):
             self._sources.secret.secret,
             None if snapshot is self.delivered else snapshot,
             None if catalog is self._delivered_catalog else catalog,
+            self._sources.expires,
             self.stop_signal,
         )
-        worker.call([orders], _HUNG_SECONDS if self.delivered else _START_SECONDS)
+        asked = time.monotonic()
+        self._metrics.add(worker.call([orders], _HUNG_SECONDS if self.delivered else _START_SECONDS))
+        self._counted_until = asked
         self.delivered, self._delivered_catalog = snapshot, catalog
-        self._ever_served, self._healthy_until = True, time.monotonic() + _UNHEALTHY_SECONDS
+        self._ever_served, self._healthy_until = True, min(time.monotonic() + _UNHEALTHY_SECONDS, orders.expires)

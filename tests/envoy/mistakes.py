@@ -20,8 +20,8 @@ def per_route(config, route=0, **fields):
     config.routes[route]["typed_per_filter_config"] = {EXT_PROC: settings}
 
 
-def cluster_options(config):
-    return next(iter(config.cluster("vllm")["typed_extension_protocol_options"].values()))
+def cluster_options(config, name="vllm"):
+    return next(iter(config.cluster(name)["typed_extension_protocol_options"].values()))
 
 
 def no_listener_gate(config):

@@ -1,16 +1,25 @@
 """What one tenant can cost the others. bench/limits.py measures the time and the memory."""
 
 import asyncio
+import io
 import resource
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from extproc.isolation.identity import Key
 from extproc.tenants import keys
+from tests.check import named
 from tests.common import eventually, salt_of
+from tests.configs import EnvoyConfig
 from tests.envoy import raw
-from tests.people import bearer
+from tests.envoy.test_edge import heap
+from tests.people import KEYS, bearer
+from tests.servers import serving
 
 LARGE = {"prompt": "x\n" * 700_000}
 ACTIVE = "cluster.saltgate.upstream_rq_active"
@@ -21,18 +30,49 @@ def test_ten_million_empty_objects_are_refused(site):
     assert (response.status_code, response.json()["error"]["code"]) == (400, "too_complex")
 
 
-@pytest.mark.parametrize(
-    "framing", [{"content-length": 30_000_000}, {"transfer-encoding": "chunked"}], ids=["length", "chunked"]
-)
-def test_uploads_past_a_tenants_share_get_a_429_until_the_others_end(own, framing):
-    own.open()
-    uploads = [own.enter_context(raw.connect(own)) for _ in range(3)]
-    for upload in uploads:
-        upload.sendall(raw.head("POST", "/v1/completions", raw.HEADERS | framing))
-    answered = "http.https.ext_proc.stream_msgs_received"
-    eventually(lambda: own.stats(answered)[answered] == 3)
+def at_once(site, bodies, headers=None):
+    """The statuses. A body that is a list is sent in chunks."""
 
-    response = raw.http1(own, "POST", "/v1/completions", raw.HEADERS | framing)
+    async def chunks(pieces):
+        for piece in pieces:
+            yield piece
+
+    async def post(session, body):
+        data = chunks(body) if isinstance(body, list) else io.BytesIO(body)
+        async with session.post("/v1/completions", data=data, headers=raw.HEADERS | (headers or {})) as response:
+            return response.status
+
+    async def run():
+        async with aiohttp.ClientSession(site.url, connector=aiohttp.TCPConnector(limit=0, ssl=site.tls())) as session:
+            return Counter(await asyncio.gather(*(post(session, body) for body in bodies)))
+
+    return asyncio.run(run())
+
+
+def prompt(size):
+    return b'{"prompt":"%s"}' % (b"x" * size)
+
+
+@pytest.mark.parametrize("size", [100_000, 800_000, 2_000_000])
+def test_a_hundred_parallel_uploads_are_all_served_chunked_or_not(site, size):
+    assert at_once(site, [prompt(size)] * 100) == at_once(site, [[prompt(size)]] * 100) == {200: 100}
+    assert len(site.engine.take()) == 200
+
+
+def begin_upload(site, key, framing):
+    connection = site.enter_context(raw.connect(site))
+    connection.sendall(raw.head("POST", "/v1/completions", raw.HEADERS | framing | {"authorization": f"Bearer {key}"}))
+    return connection
+
+
+@pytest.mark.parametrize(
+    "framing", [{"content-length": 32_000_000}, {"transfer-encoding": "chunked"}], ids=["length", "chunked"]
+)
+def test_uploads_past_a_tenants_budget_get_a_429_until_the_others_end(own, framing):
+    own.open()
+    uploads = [begin_upload(own, KEYS["acme"], framing) for _ in range(9)]
+    eventually(lambda: "tenant_uploads" in own.log("sidecar"))
+    response = raw.http1(own, "POST", "/v1/completions", raw.HEADERS | {"content-length": 32_000_000})
     assert (response.status, response.headers["retry-after"]) == (429, "1")
     assert b"tenant_uploads" in response.content
     assert own.passed().salt == salt_of("v1|prod|tenant|acme")
@@ -46,34 +86,88 @@ def test_uploads_past_a_tenants_share_get_a_429_until_the_others_end(own, framin
     assert '"fault"' not in own.log("sidecar")
 
 
-def test_however_many_tenants_stall_one_with_nothing_in_flight_gets_through(own):
+def test_however_many_tenants_stall_another_gets_through(own):
     names = [f"t{number}" for number in range(12)]
     for name in names:
         keys.add(own.state.tenants, f"key-{name}", Key(name))
-    own.start_sidecar("--upload-budget", 32)
     own.open()
-    slow = own.enter_context(raw.connect(own))
-    body = b'{"prompt":"%s"}' % (b"x" * 2**21)
-    slow.sendall(raw.head("POST", "/v1/completions", raw.HEADERS | {"content-length": len(body)}) + body[:100])
+    body = prompt(2**21)
+    slow = begin_upload(own, KEYS["acme"], {"content-length": len(body)})
+    slow.sendall(body[:100])
     for name in names:
         for framing in [{"transfer-encoding": "chunked"}, *[{"content-length": 2**20}] * 4]:
-            headers = raw.HEADERS | framing | {"authorization": f"Bearer key-{name}"}
-            own.enter_context(raw.connect(own)).sendall(raw.head("POST", "/v1/completions", headers))
-    answered = "http.https.ext_proc.stream_msgs_received"
-    eventually(lambda: own.stats(answered)[answered] == 61)
+            begin_upload(own, f"key-{name}", framing)
+    eventually(lambda: own.stats(ACTIVE)[ACTIVE] >= 50)
 
     for size in (2**20 - 20, 20 * 2**20):
-        content = b'{"prompt":"%s"}' % (b"x" * size)
-        for framed in (content, iter([content])):
+        for framed in (prompt(size), iter([prompt(size)])):
             assert own.passed(body=framed, who="globex").salt == salt_of("v1|prod|tenant|globex")
     slow.sendall(body[100:])
     assert raw.read_response(slow).status == 200
-    assert "refused" not in own.log("sidecar")
+
+
+def test_an_upload_may_wait_for_longer_than_envoys_message_timeout(own):
+    config = EnvoyConfig()
+    config.ext_proc["message_timeout"] = "4s"
+    own.open(config)
+    for _ in range(14):  # each has its turn for a second, three at a time
+        begin_upload(own, KEYS["acme"], {"content-length": 17 * 2**20})
+    eventually(lambda: own.stats(ACTIVE)[ACTIVE] == 14)
+    assert own.post(body=prompt(17 * 2**20)).status_code == 200
+    assert any(own.stats("override_message_timeout_received").values())
+
+
+def test_envoy_keeps_no_large_body_while_vllm_is_slow(own_envoy):
+    waiting, release = [], threading.Event()
+
+    async def answer(request):
+        if len(await request.read()) > 1000:
+            waiting.append(request)
+            while not release.is_set():
+                await asyncio.sleep(0.1)
+        return web.Response()
+
+    app = web.Application(client_max_size=2**27)
+    app.router.add_route("*", "/{path:.*}", answer)
+    site = own_envoy.open(upstream=f"http://127.0.0.1:{own_envoy.enter_context(serving(app))}")
+    with ThreadPoolExecutor(1) as pool:
+        statuses = pool.submit(at_once, site, [prompt(8_000_000)] * 12)
+        try:
+            eventually(lambda: len(waiting) == 12 and heap(site) < 48_000_000)
+        finally:
+            release.set()
+    assert statuses.result() == {200: 12}
+
+
+CREDENTIALS = [
+    lambda who: bearer(who),
+    lambda who: {"x-api-key": KEYS[who], "authorization": "Bearer EMPTY"},
+    lambda who: {"api-key": KEYS[who]},
+    lambda who: bearer(who) | {"x-api-key": "EMPTY"},
+]
+
+
+def test_a_credential_past_its_rate_gets_a_429_before_the_sidecar_and_others_do_not(own_envoy):
+    config = EnvoyConfig()
+    limit = named(config, "saltgate.rate_limit")["typed_config"]
+    for bucket in (limit["token_bucket"], limit["descriptors"][0]["token_bucket"]):
+        bucket.update(max_tokens=3, tokens_per_fill=1, fill_interval="1000s")
+    site = own_envoy.open(config)
+    for who in ("acme", "globex"):
+        for headers in CREDENTIALS:
+            assert [site.post(who=None, headers=headers(who)).status_code for _ in range(4)] == [200, 200, 200, 429]
+    assert site.stats("saltgate.upstream_rq_total") == {"cluster.saltgate.upstream_rq_total": 24}
+    response = site.post()
+    assert (response.headers["retry-after"], response.json()["error"]["code"]) == ("1", "rate_limited")
+    assert site.post("/v1/messages").json()["error"]["type"] == "rate_limit_error"
+    assert [site.client.get("/v1/models").status_code for _ in range(4)] == [401, 401, 401, 429]
 
 
 def test_with_2000_open_streams_the_sidecar_holds_no_call(own):
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    own.open()
+    config = EnvoyConfig()
+    config.manager["http_filters"].remove(named(config, "saltgate.rate_limit"))
+    own.open(config)
 
     async def run():
         connector = aiohttp.TCPConnector(limit=0, ssl=own.tls())

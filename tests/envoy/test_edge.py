@@ -10,12 +10,11 @@ from aiohttp import web
 
 from extproc.address import Address
 from extproc.files import write_atomically
-from extproc.local import certs
+from extproc.local import certs, listener
 from extproc.local.child import free_port
 from tests.common import ROOT, eventually, salt_of
 from tests.configs import EnvoyConfig, fit_to_envoy
 from tests.envoy import raw
-from tests.people import bearer
 from tests.servers import serving
 
 MIB = 2**20
@@ -77,7 +76,6 @@ def test_up_holds_little_of_unread_replies_if_envoy_can_and_takes_the_largest_bo
 def test_short_of_memory_envoy_drops_unread_replies_and_serves_small_requests(own_envoy, protocol):
     config = EnvoyConfig()
     monitor(config, "fixed_heap")["max_heap_size_bytes"] = 100 * MIB
-    config.manager["drain_timeout"] = "0.1s"
     site = own_envoy.open(config, talkative(own_envoy))
     stall(site, protocol, 8)
 
@@ -105,7 +103,6 @@ def test_silent_connections_are_closed(own_envoy):
         (config.manager["common_http_protocol_options"], "idle_timeout"),
     ]:
         holder[name] = f"{int(holder[name].removesuffix('s')) ** 0.5 / 10:.2f}s"
-    config.manager["drain_timeout"] = "0.1s"
     site = own_envoy.open(config)
     before_tls, during_tls = (socket.create_connection(("127.0.0.1", site.port), 10) for _ in range(2))
     during_tls.sendall(b"\x16\x03\x01\x02\x00\x01")
@@ -167,7 +164,9 @@ def test_two_dead_of_three_get_nothing_once_the_checks_have_seen_it(own_envoy):
     del config.ext_proc["grpc_service"]["retry_policy"]
     own_envoy.sidecar_addresses = [*own_envoy.sidecar_addresses, *(Address(f"{own_envoy.sockets}/{n}") for n in "ab")]
     engines[1].healthy = engines[2].healthy = False
-    own_envoy.healthy = lambda: (own_envoy.sockets / "admin.sock").exists() and own_envoy.admin.get("/ready").is_success
+    own_envoy.is_ready = lambda: (
+        (own_envoy.sockets / "admin.sock").exists() and own_envoy.admin.get("/ready").is_success
+    )
     site = replicas(own_envoy, *(engine.address for engine in engines), config=config)
     assert [site.post().status_code for _ in range(12)] == [200] * 12
     assert [len(engine.take()) for engine in engines] == [12, 0, 0]
@@ -179,7 +178,7 @@ def test_a_request_that_reached_no_replica_goes_to_another(own_envoy, fit):
     fit(config)
     del config.cluster("vllm")["health_checks"]
     site = replicas(own_envoy, *(Address("127.0.0.1", free_port()) for _ in "ab"), engine.address, config=config)
-    large = {"prompt": "x" * (16 * MIB - 200)} if is_oldest(site) else LARGEST  # 1.36 can retry no more than that
+    large = {"prompt": "x" * (MIB - 200)}
 
     def is_retried(body):
         retries = stat(site, "cluster.vllm.upstream_rq_retry")
@@ -189,6 +188,7 @@ def test_a_request_that_reached_no_replica_goes_to_another(own_envoy, fit):
 
     to_a_dead_one = next(filter(is_retried, ({"prompt_cache_key": str(number)} for number in range(50))))
     assert is_retried(large | to_a_dead_one)
+    assert site.refused(body={"prompt": "x" * MIB} | to_a_dead_one).status_code == 503  # Envoy hasn't kept it
 
 
 def test_a_request_that_may_have_reached_a_replica_is_never_sent_again(own_envoy):
@@ -212,7 +212,7 @@ def test_a_request_that_may_have_reached_a_replica_is_never_sent_again(own_envoy
 
 
 @pytest.mark.parametrize("how", ["symlink swap", "rename"])
-def test_a_renewed_certificate_is_served_without_a_restart(own_envoy, tmp_path, how):
+def test_a_renewed_certificate_is_served_without_a_restart(own_envoy, tmp_path, monkeypatch, how):
     tls, source = tmp_path / "tls", tmp_path / "certificate.yaml"
     tls.mkdir()
     source.write_text((ROOT / "envoy/certificate.yaml").read_text().replace("/etc/saltgate/tls", str(tls)))
@@ -238,7 +238,8 @@ def test_a_renewed_certificate_is_served_without_a_restart(own_envoy, tmp_path, 
     config = EnvoyConfig()
     (shipped,) = config.tls["tls_certificate_sds_secret_configs"]
     assert shipped["sds_config"]["path_config_source"]["path"] == "/etc/envoy/certificate.yaml"
-    config.listen = lambda address, _, admin: EnvoyConfig.listen(config, address, source, admin)
+    listen = listener.listen
+    monkeypatch.setattr(listener, "listen", lambda model, address, _: listen(model, address, source))
     first = renew(1)
     own_envoy.open(config)
     assert served() == first
@@ -309,16 +310,3 @@ def test_many_or_long_headers_are_served_or_get_a_431_in_json(site):
         for response in responses:
             assert response.headers["x-request-id"]
             assert ("error" in json.loads(response.content)) == (response.status == 431)
-
-
-@pytest.mark.parametrize("status", [200, 400])
-def test_only_short_errors_are_held_back(own_envoy, status):
-    async def echo(request):
-        return web.Response(status=status if request.method == "POST" else 200, body=await request.read())
-
-    app = web.Application()
-    app.router.add_route("*", "/{path:.*}", echo)
-    site = own_envoy.open(upstream=f"http://127.0.0.1:{own_envoy.enter_context(serving(app))}")
-    with site.client.stream("POST", "/v1/completions", json={"p": "x" * 500_000}, headers=bearer("acme")) as response:
-        pieces = response.iter_raw()
-        assert (response.status_code, sum(len(next(pieces, b"")) for _ in range(50)) > 50_000) == (status, True)

@@ -103,7 +103,7 @@ def test_check_finds_a_saltgate_that_the_first_route_switches(base, name):
     config = yaml.safe_load(patched(layout(name), *base.flags, cluster="vllm"))
     manager = config["static_resources"]["listeners"][0]["filter_chains"][0]["filters"][0]["typed_config"]
     del manager["route_config"]["typed_per_filter_config"]
-    manager["http_filters"][1]["disabled"] = True
+    manager["http_filters"][-3]["disabled"] = True
     assert "reroute-before" in findings(yaml.dump(config))
     assert "reroute-before" not in findings(patched(yaml.dump(config), cluster="vllm"))
 

@@ -82,3 +82,31 @@ def test_a_background_task_that_dies_ends_its_process(own):
     own.state.tenants.write_text("version: 1\ntenants:\n")
     assert own.sidecar.process.wait(30) == 1
     eventually(lambda: not own.sidecar_addresses[0].accepts())
+
+
+def test_a_worker_whose_supervisor_hangs_stops_serving_and_goes_on_with_the_current_file(own):
+    own.open()
+    own.sidecar.process.send_signal(signal.SIGSTOP)
+    try:
+        keys.revoke(own.state.tenants, HASHES["globex"])
+        eventually(lambda: own.post(who="globex").status_code == 503, seconds=30)
+        assert own.post().json()["error"]["code"] == "out_of_date"
+        eventually(lambda: own.client.get("/readyz").status_code == 503)
+        own.engine.take()
+    finally:
+        own.sidecar.process.send_signal(signal.SIGCONT)
+    eventually(lambda: own.refused(who="globex").status_code == 401)
+    eventually(lambda: own.client.get("/readyz").status_code == 200)
+
+
+def test_metrics_take_no_files_and_outlive_a_worker(own):
+    admin = start(own)
+    own.open().passed()
+    before = scrape(admin, "requests_total")
+    (worker,) = children(own.sidecar.process.pid)
+    for process in (worker, worker.parent()):
+        files = [file.path for file in (*process.memory_maps(), *process.open_files())]
+        assert [path for path in files if path.startswith("/dev/shm") or path.endswith(".db")] == []
+    worker.kill()
+    eventually(lambda: scrape(admin, "workers_replaced_total") == {(): 1})
+    assert scrape(admin, "requests_total") == before != {}

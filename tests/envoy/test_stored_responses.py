@@ -1,13 +1,16 @@
 """Stored Responses with real clients, on one stand-in and on a fleet where the response's replica is over its bound."""
 
 import asyncio
+import secrets
 import ssl
+import threading
 from contextlib import ExitStack, contextmanager
 
 import agents
 import httpx
 import openai
 import pytest
+from aiohttp import web
 from langchain_openai import ChatOpenAI
 
 from extproc.local.child import free_port
@@ -19,7 +22,7 @@ from tests.configs import EnvoyConfig, fit_to_envoy, pin_responses
 from tests.envoy.test_up import add_key, running
 from tests.envoy.test_usage import OLDEST
 from tests.people import KEYS, bearer
-from tests.servers import serving
+from tests.servers import is_health_check, serving
 from tests.site import Site
 
 ASK = {"model": "stand-in", "max_output_tokens": 3}
@@ -35,7 +38,7 @@ class Replica(Engine):
         self.held, self.jobs = set(), 0
 
     async def generate(self, job):
-        self.jobs += 1
+        self.jobs += job.salt != "health"
         async for word in super().generate(job):
             yield word
             while not self.held.isdisjoint(job.tokens):
@@ -189,7 +192,7 @@ def test_without_the_pinning_the_same_load_loses_a_response(tmp_path, shared_sit
             owner.retrieve(first.id)
 
 
-def test_up_turns_the_store_on_and_pins_under_a_prefix_and_with_usage(tmp_path):
+def test_up_turns_the_store_on_under_a_prefix_and_with_usage(tmp_path):
     state, scrape = tmp_path / "state", f"127.0.0.1:{free_port()}"
     usage = () if OLDEST else ("--usage", "--usage-address", scrape)
     with running(state, "--open", "stored_responses", "--path-prefix", "/llm", *usage) as up, ExitStack() as stack:
@@ -203,8 +206,47 @@ def test_up_turns_the_store_on_and_pins_under_a_prefix_and_with_usage(tmp_path):
             eventually(lambda: 'completion_tokens_total{tenant="acme"' in httpx.get(page, trust_env=False).text)
             counted = 'completion_tokens_total{tenant="acme",model="stand-in"} 3\n'
             assert counted in httpx.get(page, trust_env=False).text
-    routes = EnvoyConfig((state / "envoy.yaml").read_text()).routes
-    assert [(each["route"]["cluster"], "retry_policy" in each["route"]) for each in routes] == [
-        ("vllm-pinned", False),
-        ("vllm", True),
-    ] * 2
+
+
+def test_a_response_is_found_whatever_the_checks_say_and_is_a_503_while_its_replica_is_away(own_envoy):
+    engines, ports, blip = [Replica() for _ in range(3)], [free_port() for _ in range(3)], threading.Event()
+
+    @web.middleware
+    async def fail_checks(request, handler):
+        return web.Response(status=503) if blip.is_set() and is_health_check(request) else await handler(request)
+
+    def first_replica():
+        app = make_app(engines[0])
+        app.middlewares.append(fail_checks)
+        return serving(app, port=ports[0])
+
+    def create():
+        bodies = ({"input": secrets.token_hex(8), **ASK} for _ in range(24))
+        return [site.post("/v1/responses", body).json()["id"] for body in bodies]
+
+    def statuses(ids):
+        return [site.client.get(f"/v1/responses/{name}", headers=bearer("acme")).status_code for name in ids]
+
+    for engine, port in zip(engines[1:], ports[1:], strict=True):
+        own_envoy.enter_context(serving(make_app(engine), port=port))
+    urls, config = [f"http://127.0.0.1:{port}" for port in ports], EnvoyConfig()
+    config.cluster("vllm")["health_checks"][0].update(interval="0.1s", no_traffic_interval="0.1s")
+    config.set_upstream(*map(Upstream.parse, urls))
+    config.set_settings({"open": "stored_responses"})
+    pin_responses(config)
+    with first_replica():
+        site = own_envoy.open(config, urls)
+        ids = create()
+        blip.set()
+        eventually(lambda: not site.healthy())
+        ids += create()
+        assert set(statuses(ids)) == {200}
+    blip.clear()
+
+    ids += create()
+    assert engines[0].responses
+    assert statuses(ids) == [503 if name in engines[0].responses else 200 for name in ids]
+    with first_replica():
+        assert set(statuses(ids)) == {200}
+        engines[0].responses.pop(lost := next(iter(engines[0].responses)))
+        assert statuses([lost]) == [404]

@@ -16,6 +16,7 @@ from pathlib import Path
 import httpx
 import psutil
 import pytest
+from aiohttp import web
 
 from extproc.address import Address
 from extproc.local import certs
@@ -150,14 +151,12 @@ def test_the_demo_hits_on_a_fleet_from_the_variable(state):
     assert all(url.removeprefix("http://") in (state / "envoy.yaml").read_text() for url in urls)
 
 
-def test_each_upstream_counts_and_none_may_come_twice(state, engine):
+def test_no_upstream_may_come_twice(state, engine):
     def up(*texts):
         return saltgate("up", "--state", state, "--port", free_port(), *(f"--upstream={text}" for text in texts))
 
     for result in (up(engine.url, f"{engine.url}/v1"), up(f"{engine.url} {engine.url.upper()}")):
         assert (result.returncode, f"names {engine.url[7:]} twice" in result.stderr) == (2, True)
-    dead = f"http://127.0.0.1:{free_port()}"
-    assert_one_line(up(dead, engine.url), dead)
 
 
 def test_a_dead_upstream_is_one_line(state):
@@ -268,3 +267,31 @@ def test_usage_is_counted_or_refused_in_one_line(state):
     with running(state, "--demo", *flags, ready="curl "):
         line = 'envoy_saltgate_replies_total{tenant="tenant-a",model="stand-in"} 2'
         eventually(lambda: line in httpx.get(f"http://{address}/stats/prometheus", trust_env=False).text)
+
+
+def test_up_starts_with_a_replica_down_and_gives_health_the_key(state):
+    async def keyed(request):
+        await request.read()
+        is_known = request.headers.get("authorization") == "Bearer the-engine-key"
+        return web.json_response({"data": [{"id": "m"}]}, status=200 if is_known else 401)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", keyed)
+    down = f"http://127.0.0.1:{free_port()}"
+    with serving(app) as port:
+        for replicas in (f"http://127.0.0.1:{port}", f"{down} http://127.0.0.1:{port}"):
+            with running(state, "--upstream", replicas, env={"VLLM_API_KEY": "the-engine-key"}) as up:
+                key = add_key(state)
+                eventually(lambda key=key, up=up: post(up, state / "ca.pem", key).status_code == 200)
+                verify = ssl.create_default_context(cafile=state / "ca.pem")
+                assert httpx.get(f"{up.url}/healthz", verify=verify, trust_env=False).status_code == 200
+                assert (down in up.log.read_text()) == (down in replicas)
+
+
+def test_up_replaces_a_sidecar_that_hangs(state):
+    with running(state) as up:
+        (supervisor,) = [child for child in psutil.Process(up.process.pid).children() if "serve" in child.cmdline()]
+        supervisor.suspend()
+        key = add_key(state)
+        eventually(lambda: time.sleep(1) or post(up, state / "ca.pem", key).status_code == 200, seconds=90)
+        assert not supervisor.is_running()

@@ -90,7 +90,7 @@ def test_a_crash_is_no_verdict(monkeypatch, error):
         raise error
 
     monkeypatch.setattr("extproc.verify.audit.Audit.run", crash)
-    monkeypatch.setattr("extproc.audit.check.run.check", crash)
+    monkeypatch.setattr("extproc.envoy.check.check", crash)
     assert invoke(f"http://127.0.0.1:{free_port()}").exit_code not in (0, 1, 3)
     assert CliRunner().invoke(main, ["check", str(ROOT / "envoy/envoy.yaml")]).exit_code not in (0, 1)
 

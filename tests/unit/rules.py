@@ -34,3 +34,7 @@ def admission(
 
 def rewritten(document, **how):
     return json.loads(rules.decide(json.dumps(document).encode(), admission(**how), SECRET).body)
+
+
+async def no_more_time():
+    """In place of the message that asks Envoy to wait."""

@@ -299,6 +299,12 @@ CONFIGS = [
     ("path-rewrite", both(lambda c: c.routes[0].update(match={"prefix": "/cohere/"}), setting(LLM[0], "/cohere"))),
     ("", renamed("models")),
     ("route-by-body reroute-before", moved_by_the_body, "shared-listener"),
+    ("no-rate-limit", lambda c: c.manager["http_filters"].remove(named(c, "saltgate.rate_limit"))),
+    ("no-rate-limit", lambda c: c.routes[0]["typed_per_filter_config"].pop("saltgate.rate_limit"), "shared-listener"),
+    ("bodies-kept", lambda c: c.routes[0]["route"]["retry_policy"].pop("retriable_request_headers")),
+    ("no-replica-check", lambda c: c.cluster("vllm").pop("health_checks")),
+    ("no-replica-check", lambda c: c.cluster("vllm")["health_checks"][0].update(http_health_check={"path": "/health"})),
+    ("message-timeout", lambda c: c.ext_proc.pop("max_message_timeout")),
     ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
     ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),
     ("response-timeout", lambda c: c.manager.pop("stream_idle_timeout")),
@@ -353,7 +359,8 @@ def pinned_balancer(**fields):
     return lambda c: c.cluster("vllm-pinned").update(fields)
 
 
-BOUNDED = {"healthy_panic_threshold": {"value": 1}, "consistent_hashing_lb_config": {"hash_balance_factor": 200}}
+CALM = {"healthy_panic_threshold": {"value": 1}}
+BOUNDED = CALM | {"consistent_hashing_lb_config": {"hash_balance_factor": 200}}
 STORING = [
     ("", lambda c: None),
     ("unpinned-responses", lambda c: c.routes.pop(0)),
@@ -361,6 +368,9 @@ STORING = [
     ("unpinned-responses", lambda c: c.routes[0]["match"].update(prefix="/v1/responses/")),
     ("unpinned-responses", lambda c: c.routes[0]["route"].update(cluster="vllm")),
     ("unpinned-responses", pinned_retry),
+    ("unpinned-responses", pinned_balancer(outlier_detection={})),
+    ("unpinned-responses", pinned_balancer(health_checks=[{"tcp_health_check": {}}], common_lb_config=CALM)),
+    ("unpinned-responses", lambda c: m.cluster_options(c, "vllm-pinned")["http_filters"].pop(1)),
     ("unpinned-responses", pinned_balancer(common_lb_config=BOUNDED)),
     ("unpinned-responses no-affinity", pinned_balancer(lb_policy="ROUND_ROBIN")),
     ("unpinned-responses marker-route-unused", lambda c: c.ext_proc.pop("route_cache_action")),

@@ -31,6 +31,7 @@ LEVELS = {
         response-headers-sent no-health-check cors-after decompressor
         route-by-body reply-headers refusals-wrapped usage-uncounted unused-pinning
         no-affinity unpinned-responses panic-threshold no-replica-retry service-time
+        no-rate-limit bodies-kept no-replica-check
     """,
 }
 

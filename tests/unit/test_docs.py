@@ -46,7 +46,7 @@ def test_every_printed_command_has_those_flags():
 
 
 def test_the_clients_page_lists_exactly_the_refusals():
-    ours = in_files(r'\(\s*[45]\d\d,\s*"(\w+)"', "extproc/isolation/*.py", "extproc/sidecar/*.py")
+    ours = in_files(r'\(\s*[45]\d\d,\s*"(\w+)"', "extproc/isolation/*.py", "extproc/sidecar/**/*.py")
     envoys = in_files(r'null, ?"?code"?: ?"?(\w+)', "envoy/envoy.yaml")
     rows = in_files(r"\n\| [45]\d\d[^|]*\|([^|]*)", "docs/clients.md")
     assert set(re.findall(r"`(\w+)`", "".join(rows))) == ours | envoys

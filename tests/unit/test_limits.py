@@ -3,7 +3,7 @@ import json
 import pytest
 
 from extproc.isolation.refusal import Refusal
-from extproc.sidecar.complexity import MAX_COMMAS, MAX_PARTS, check_complexity
+from extproc.sidecar.bounds.complexity import MAX_COMMAS, MAX_PARTS, check_complexity
 
 CODE = '{"a": [1, "\\\\", {"b": "\\""}]}, ' * 250_000
 TOO_MANY = [{}] * MAX_PARTS

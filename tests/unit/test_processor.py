@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 
 import grpc
 import grpc_testing
@@ -9,12 +10,12 @@ import pytest
 
 from extproc.isolation import rules
 from extproc.isolation.settings import Settings
-from extproc.sidecar.budget import Budget
+from extproc.sidecar.bounds.scheduler import Scheduler
+from extproc.sidecar.bounds.uploads import Uploads
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import flush
-from extproc.sidecar.metrics import Metrics
 from extproc.sidecar.processor import Knowledge, Processor
-from extproc.sidecar.scheduler import Scheduler
+from extproc.sidecar.tally import Tally
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
 from tests.people import HASHES, bearer
@@ -40,11 +41,11 @@ class SynchronousServicer:
             async def write(self, reply):
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
-        budget = Budget(2**25)
-        processor = Processor(Settings(), self.scheduler, budget, Journal(Metrics()))
-        processor.knowledge = Knowledge(SECRET, TENANTS, None)
+        uploads = Uploads(2**25)
+        processor = Processor(Settings(), self.scheduler, uploads, Journal(Tally()))
+        processor.knowledge = Knowledge(SECRET, TENANTS, None, expires=math.inf)
         last_reply = asyncio.run(processor.process(Stream()))
-        assert not (budget._small or budget._large)  # however the call ended, all that it reserved is free again
+        assert (uploads._own, uploads._chunked, uploads._queue._free_room) == ({}, {}, 2**25)  # however it ended
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]
 
 

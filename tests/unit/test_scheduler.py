@@ -9,10 +9,9 @@ import pytest
 
 from extproc.isolation import rules
 from extproc.isolation.refusal import Refusal
-from extproc.sidecar import helper, scheduler
-from extproc.sidecar.budget import Budget
+from extproc.sidecar.bounds import helper, scheduler
 from tests.common import salt_of
-from tests.unit.rules import SECRET, admission
+from tests.unit.rules import SECRET, admission, no_more_time
 
 MEDIUM = b'{"prompt":"%s"}' % (b"x" * 40_000)
 IMAGE = "data:image/png;base64," + "A" * 2_000_000
@@ -35,7 +34,7 @@ def test_a_tenant_with_many_slow_bodies_lets_another_through(each_job_is_slow, c
 
         async def send(who):
             try:
-                await subject.decide(content, admission("/pooling", who), SECRET)
+                await subject.decide(content, admission("/pooling", who), SECRET, no_more_time)
             finally:
                 finished.append(who)
 
@@ -61,7 +60,9 @@ def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, need
     async def run():
         subject = scheduler.Scheduler()
         try:
-            rewritten = await subject.decide(json.dumps(members, ensure_ascii=False).encode(), admission(), SECRET)
+            rewritten = await subject.decide(
+                json.dumps(members, ensure_ascii=False).encode(), admission(), SECRET, no_more_time
+            )
             return rewritten.body, bool(multiprocessing.active_children())
         finally:
             subject.close()
@@ -81,7 +82,7 @@ def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatc
     async def run():
         subject = scheduler.Scheduler()
         try:
-            return await subject.decide(MEDIUM, admission(), SECRET)
+            return await subject.decide(MEDIUM, admission(), SECRET, no_more_time)
         finally:
             subject.close()
 
@@ -98,10 +99,10 @@ def with_a_scheduler(test):
     async def run():
         subject = scheduler.Scheduler()
         try:
-            await subject.decide(ODD, admission(), SECRET)
+            await subject.decide(ODD, admission(), SECRET, no_more_time)
             (process,) = multiprocessing.active_children()
             await test(subject, process)
-            assert (await subject.decide(ODD, admission(), SECRET)).marker["admitted"]
+            assert (await subject.decide(ODD, admission(), SECRET, no_more_time)).marker["admitted"]
         finally:
             subject.close()
 
@@ -109,11 +110,11 @@ def with_a_scheduler(test):
 
 
 def test_a_job_past_its_cpu_time_is_refused(monkeypatch):
-    monkeypatch.setattr(scheduler, "_LANES", [(2**25, 1, 0.03)])
+    monkeypatch.setattr(scheduler, "_CPU_SECONDS", [(2**25, 0.03)])
 
     async def test(subject, _):
         with pytest.raises(Refusal, match="too long to parse"):
-            await subject.decide(COSTLY, admission(), SECRET)
+            await subject.decide(COSTLY, admission(), SECRET, no_more_time)
 
     with_a_scheduler(test)
 
@@ -131,20 +132,20 @@ def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
         os.kill(process.pid, signal.SIGSTOP)
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
             patch.setattr(helper, "_HUNG_SECONDS", 0.2)
-            await subject.decide(ODD, admission(), SECRET)
+            await subject.decide(ODD, admission(), SECRET, no_more_time)
         assert process.exitcode == -signal.SIGKILL
 
     with_a_scheduler(test)
 
 
-def test_a_stuck_job_holds_up_neither_another_tenant_nor_another_size():
+def test_a_stuck_job_holds_up_no_other_tenant_whatever_its_size():
     async def test(subject, process):
         os.kill(process.pid, signal.SIGSTOP)
-        stuck = asyncio.create_task(subject.decide(ODD, admission(), SECRET))
+        stuck = asyncio.create_task(subject.decide(ODD, admission(), SECRET, no_more_time))
         await asyncio.sleep(0)
         await asyncio.gather(
-            subject.decide(ODD, admission(who="globex"), SECRET),
-            subject.decide(ODD + b" " * 2**21, admission(), SECRET),
+            subject.decide(ODD, admission(who="globex"), SECRET, no_more_time),
+            subject.decide(ODD + b" " * 2**21, admission(who="nurse"), SECRET, no_more_time),
         )
         assert process.is_alive()
         os.kill(process.pid, signal.SIGCONT)
@@ -153,23 +154,18 @@ def test_a_stuck_job_holds_up_neither_another_tenant_nor_another_size():
     with_a_scheduler(test)
 
 
-def test_abandoned_work_is_dropped_if_it_waits_and_stays_in_the_budget_while_it_runs():
+def test_abandoned_work_is_dropped_if_it_waits_and_keeps_its_caller_while_it_runs():
     async def test(subject, process):
-        budget = Budget(2**25)
-
-        async def send():
-            async with budget.reserved("acme", len(ODD)):
-                await subject.decide(ODD, admission(), SECRET)
-
         os.kill(process.pid, signal.SIGSTOP)
-        running, waiting = (asyncio.create_task(send()) for _ in range(2))
+        running, waiting = (
+            asyncio.create_task(subject.decide(ODD, admission(), SECRET, no_more_time)) for _ in range(2)
+        )
         await asyncio.sleep(0.01)
         running.cancel()
         waiting.cancel()
         await asyncio.sleep(0.01)
-        assert (running.done(), waiting.done(), budget._small) == (False, True, {"acme": len(ODD)})
+        assert (running.done(), waiting.done()) == (False, True)
         os.kill(process.pid, signal.SIGCONT)
         await asyncio.wait([running])
-        assert not budget._small
 
     with_a_scheduler(test)

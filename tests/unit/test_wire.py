@@ -35,7 +35,7 @@ def test_each_field_has_envoys_number_and_type(ours):
     assert ("enum" if ours.full_name.endswith("HttpStatus.code") else kind) == theirs.proto_type
     assert ours.is_repeated == theirs.repeated
     if ours.message_type:
-        assert ours.message_type.name in field.type
+        assert ours.message_type.name.replace("Duration", "timedelta") in field.type
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,17 @@ class Admin(Message):
     address = one(Address)
 
 
+class LayeredRuntime(Message):
+    layers = many(Message)
+
+
 class Bootstrap(Extension):
     kinds = ("envoy.config.bootstrap.v3.Bootstrap",)
     node = one(Message)
     admin = one(Admin)
     static_resources = one(StaticResources)
     dynamic_resources = one(DynamicResources)
+    layered_runtime = one(LayeredRuntime)
     bootstrap_extensions = many(Named)
 
 

@@ -88,6 +88,17 @@ class SocketMatch(Message):
     transport_socket = one(Named)
 
 
+class HttpHealthCheck(Message):
+    path = text()
+    method = text()
+    send = one(Message)
+    expected_statuses = many(Message)
+
+
+class HealthCheck(Message):
+    http_health_check = one(HttpHealthCheck)
+
+
 class Cluster(Message):
     name = text()
     type = choice("STATIC", "STRICT_DNS", "LOGICAL_DNS", "EDS", "ORIGINAL_DST")
@@ -105,7 +116,8 @@ class Cluster(Message):
     least_request_lb_config = one(Message)
     common_lb_config = one(CommonLbConfig)
     circuit_breakers = one(CircuitBreakers)
-    health_checks = many(Message)
+    health_checks = many(HealthCheck)
+    outlier_detection = one(Message)
     per_connection_buffer_limit_bytes = number()
     filters = many(Named)
     transport_socket = one(Named)

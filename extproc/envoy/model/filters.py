@@ -71,6 +71,7 @@ class ExtProcOptions(Extension):
 class ExtProc(ExtProcOptions):
     kinds = (HTTP + "ext_proc.v3.ExternalProcessor",)
     message_timeout = duration()
+    max_message_timeout = duration()
     observability_mode = flag()
     disable_immediate_response = flag()
     mutation_rules = one(MutationRules)

@@ -12,6 +12,11 @@ class FilterConfig(Extension):
     config = one(Extension)
 
 
+class RouteRetryPolicy(RetryPolicy):
+    retriable_request_headers = many(Message)
+    retriable_status_codes = texts()
+
+
 class Layer(Message):
     """A route table, a virtual host, a route or a weighted cluster."""
 
@@ -86,7 +91,7 @@ class RouteAction(Message):
     timeout = duration()
     idle_timeout = duration()
     hash_policy = many(HashPolicy)
-    retry_policy = one(RetryPolicy)
+    retry_policy = one(RouteRetryPolicy)
     internal_redirect_policy = one(Message)
     internal_redirect_action = text()
     upgrade_configs = many(RouteUpgrade)
@@ -101,7 +106,7 @@ class Route(Layer):
 class VirtualHost(Layer):
     routes = many(Route)
     matcher = one(Message)
-    retry_policy = one(RetryPolicy)
+    retry_policy = one(RouteRetryPolicy)
     request_mirror_policies = many(MirrorPolicy)
     request_body_buffer_limit = number()
 

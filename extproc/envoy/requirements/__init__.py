@@ -19,7 +19,9 @@ from extproc.envoy.requirements import (
     picker,
     pinning,
     processor,
+    rate,
     reachability,
+    replicas,
     replies,
     rerouting,
     settings,
@@ -38,10 +40,12 @@ MENDABLE: tuple[Requirement, ...] = (
     *gates.REQUIREMENTS,
     *rerouting.REQUIREMENTS,
     *identity.REQUIREMENTS,
+    *rate.REQUIREMENTS,
     *sidecar.REQUIREMENTS,
     *limits.REQUIREMENTS,
     *replies.REQUIREMENTS,
     *affinity.REQUIREMENTS,
+    *replicas.REQUIREMENTS,
     *usage.REQUIREMENTS,
     *pinning.REQUIREMENTS,  # it copies routes and clusters, so it comes when those are complete
 )

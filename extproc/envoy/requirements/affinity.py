@@ -1,16 +1,14 @@
-"""All turns of a conversation go to the replica that has them cached, and a dead replica costs no request.
+"""All turns of a conversation go to the replica that has them cached.
 
-The sidecar names the conversation in a header, and the cluster's balancer hashes that. A hashing balancer sends a
-retry to the same dead replica unless the retry policy says otherwise. An endpoint picker balances by itself.
+The sidecar names the conversation in a header, and the cluster's balancer hashes that. An endpoint picker
+balances by itself.
 """
 
 from collections.abc import Iterator
 from functools import partial
 
 from extproc.envoy import shipped
-from extproc.envoy.matching import takes_only_pinned
 from extproc.envoy.model.clusters import Cluster, CommonLbConfig
-from extproc.envoy.model.common import RetryPolicy
 from extproc.envoy.model.routes import RouteAction
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey, is_fleet, takes_picked_host
@@ -78,35 +76,4 @@ def _hash(cluster: Cluster) -> str:
     return f"The cluster {cluster.name} now balances by conversation ({cluster.lb_policy}), in place of {before}."
 
 
-NO_REPLICA_RETRY = rule(
-    "no-replica-retry",
-    WARNING,
-    "A request fails when one replica takes no connection, though another could serve it.",
-    "Retry on connect-failure, with the retry_host_predicate from envoy/envoy.yaml.",
-)
-
-
-def retries(survey: Survey) -> Iterator[Finding]:
-    for path, cluster in to_fleets(survey):
-        policy = path.final.retry_policy
-        tries_another = bool(policy.retry_host_predicate) or not hashes(cluster)
-        if not (_retries_connecting(policy) and tries_another) and not takes_only_pinned(path.route):
-            yield NO_REPLICA_RETRY.at(path.route.route, mend=partial(_retry_elsewhere, path))
-
-
-def _retries_connecting(policy: RetryPolicy) -> bool:
-    return bool(policy.events & {"connect-failure", "5xx", "gateway-error", "reset"})
-
-
-def _retry_elsewhere(path: RoutePath) -> None:
-    """The virtual host's policy may serve other applications too, so the route gets a copy."""
-    action, ours = path.route.route, shipped.ACTION.retry_policy
-    if not action.retry_policy:
-        action.retry_policy = (path.final.host.retry_policy or ours).data
-    policy = action.retry_policy
-    if not _retries_connecting(policy):
-        policy.retry_on = ",".join(filter(None, (policy.retry_on, ours.retry_on)))
-    policy.fill(ours, RetryPolicy.host_selection_retry_max_attempts, RetryPolicy.retry_host_predicate)
-
-
-REQUIREMENTS = (hashed_names, balancers, retries)
+REQUIREMENTS = (hashed_names, balancers)

@@ -52,7 +52,9 @@ def _raise_http2_windows(path: RoutePath) -> None:
     http2.initial_connection_window_size = int(max(window, http2.initial_connection_window_size))
 
 
-MESSAGE_TIMEOUT = rule("message-timeout", WARNING, "Large bodies get a 504.", "Set message_timeout: 10s.")
+MESSAGE_TIMEOUT = rule(
+    "message-timeout", WARNING, "Large bodies get a 504.", "Set message_timeout: 10s, max_message_timeout: 120s."
+)
 RESPONSE_TIMEOUT = rule(
     "response-timeout", WARNING, "Long generations are cut.", "On this route, set timeout: 0s and idle_timeout: 3600s."
 )
@@ -64,6 +66,10 @@ def timeouts(survey: Survey) -> Iterator[Finding]:
         if (config.message_timeout or timedelta()) < timedelta(seconds=5):
             mend = partial(config.fill, shipped.EXT_PROC, ExtProc.message_timeout)
             yield MESSAGE_TIMEOUT.at(config, mend=mend if config.message_timeout is None else None)
+        if (config.max_message_timeout or timedelta()) < (shipped.EXT_PROC.max_message_timeout or timedelta()):
+            mend = partial(config.fill, shipped.EXT_PROC, ExtProc.max_message_timeout)
+            detail = "A body can't wait for its turn."
+            yield MESSAGE_TIMEOUT.at(config, detail, mend=mend if config.max_message_timeout is None else None)
         if _cuts_generations(action.timeout):
             mend = partial(action.fill, shipped.ACTION, RouteAction.timeout)
             yield RESPONSE_TIMEOUT.at(action, "Its timeout is short.", mend=mend if action.timeout is None else None)

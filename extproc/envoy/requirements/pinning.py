@@ -1,15 +1,19 @@
-"""A stored response is in one replica's memory, so a request for it must not be passed on to another.
+"""A stored response is in one replica's memory, so a request for it must find that replica.
 
 The sidecar marks such a request as `pinned`. Envoy then matches the routes again, and finds a twin of the route that
-leads to a twin of the cluster. The twins have the same replicas, but neither overflow nor retries.
+leads to a twin of the cluster. The twin has the same replicas, but neither overflow nor health checks, so the first
+replica that it picks is nearly always the right one. If that one is unreachable or answers 404, as after the fleet has
+changed, Envoy asks the others. lookup.lua turns the last 404 into a 503 unless they all gave one.
 """
 
 from collections.abc import Iterator
 from functools import partial
 
-from extproc.envoy import shipped
+from extproc.envoy import scripts, shipped
 from extproc.envoy.matching import NAMESPACE, reads_marker, takes_only_pinned, takes_the_pinned_of
 from extproc.envoy.model.clusters import Cluster
+from extproc.envoy.model.filters import Lua
+from extproc.envoy.model.routes import Route
 from extproc.envoy.requirements import affinity, rerouting
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey, takes_picked_host
@@ -19,6 +23,19 @@ from extproc.isolation.endpoints import STORED_RESPONSES
 
 SUFFIX = "-pinned"
 _IS_PINNED = {"filter": NAMESPACE, "path": [{"key": "pinned"}], "value": {"bool_match": True}}
+_SEARCH = {
+    "retry_on": "connect-failure,retriable-status-codes,retriable-headers",
+    "retriable_status_codes": [404],
+    "retriable_headers": [{"name": "x-saltgate-lookup"}],
+    "num_retries": 32,
+    "retry_back_off": {"base_interval": "0.001s", "max_interval": "0.002s"},
+    "host_selection_retry_max_attempts": 200,
+    "retry_host_predicate": [predicate.data for predicate in shipped.ACTION.retry_policy.retry_host_predicate],
+}
+_LOOKUP = {
+    "name": "saltgate.lookup",
+    "typed_config": Lua.new(default_source_code={"inline_string": shipped.LOOKUP_SCRIPT}),
+}
 
 UNPINNED_RESPONSES = rule(
     "unpinned-responses",
@@ -36,23 +53,42 @@ def twins(survey: Survey) -> Iterator[Finding]:
         has_twin = any(takes_the_pinned_of(earlier, path.route) for earlier in path.final.routes_above)
         if STORED_RESPONSES not in path.settings.open or (has_twin and path.matches_twice):
             continue
-        if cause := _why_it_strays(path, cluster):
-            can_copy = not takes_only_pinned(path.route) and path.route.route.cluster and affinity.hashes(cluster)
-            yield UNPINNED_RESPONSES.at(path.route, cause, mend=partial(_add_twins, survey, path) if can_copy else None)
+        if not takes_only_pinned(path.route):
+            can_copy = path.route.route.cluster and affinity.hashes(cluster)
+            yield UNPINNED_RESPONSES.at(path.route, mend=partial(_add_twins, survey, path) if can_copy else None)
+        elif cause := _why_it_strays(path, cluster):
+            is_ours = cluster.name.endswith(SUFFIX)
+            mend = partial(_make_it_search, path.route, cluster)
+            yield UNPINNED_RESPONSES.at(path.route, cause, mend=mend if is_ours else None)
 
 
 def _why_it_strays(path: RoutePath, cluster: Cluster) -> str | None:
     policy, first_hashed = path.final.retry_policy, path.route.route.hash_policy[:1]
-    if cluster.anywhere("hash_balance_factor"):
-        return "Its cluster passes requests on under load."
-    if policy.retry_host_predicate or policy.retry_priority:
-        return "It retries on another replica."
     if not affinity.hashes(cluster) or [policy.header.header_name.lower() for policy in first_hashed] != [HEADER]:
         return "It has no affinity."
+    if cluster.anywhere("hash_balance_factor"):
+        return "Its cluster passes requests on under load."
+    if cluster.health_checks or cluster.outlier_detection:
+        return "Its cluster skips a replica that seems unhealthy."
+    if "404" not in policy.retriable_status_codes or not policy.retry_host_predicate or not _has_lookup(cluster):
+        return "It does not search the other replicas."
     return None
 
 
+def _has_lookup(cluster: Cluster) -> bool:
+    return any(scripts.is_lookup(declared.typed_config) for declared in cluster.http_options.http_filters)
+
+
+def _make_it_search(route: Route, cluster: Cluster) -> None:
+    route.route.hash_policy = [shipped.ACTION.hash_policy[0].data]
+    route.route.retry_policy = _SEARCH
+    del cluster.common_lb_config.consistent_hashing_lb_config, cluster.health_checks, cluster.outlier_detection
+    if not _has_lookup(cluster):
+        cluster.http_options.http_filters.add(_LOOKUP, -1)
+
+
 def _add_twins(survey: Survey, path: RoutePath) -> None:
+    """They start as copies. The next round of mends makes them search."""
     rerouting.match_twice(path)
     name, routes = path.route.route.cluster, path.final.host.routes
     index = [route.data is path.route.data for route in routes].index(True)
@@ -61,10 +97,7 @@ def _add_twins(survey: Survey, path: RoutePath) -> None:
         twin = path.final.host.routes[index]
         twin.match.dynamic_metadata.add(_IS_PINNED)
         twin.route.cluster = name + SUFFIX
-        twin.route.hash_policy = [shipped.ACTION.hash_policy[0].data]
-        del twin.route.retry_policy, twin.name
-        if path.final.host.retry_policy:
-            twin.route.retry_policy = {}
+        del twin.name
     clusters = survey.config.bootstrap.static_resources.clusters
     if name + SUFFIX not in (names := [cluster.name for cluster in clusters]):
         clusters.insert_copy(names.index(name) + 1, clusters[names.index(name)])
@@ -77,7 +110,6 @@ def _make_twin(cluster: Cluster) -> None:
     cluster.name += SUFFIX
     if cluster.load_assignment:
         cluster.load_assignment.cluster_name = cluster.name
-    del cluster.common_lb_config.consistent_hashing_lb_config
 
 
 def same_replicas(survey: Survey) -> Iterator[Finding]:

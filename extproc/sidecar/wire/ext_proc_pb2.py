@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#extproc/sidecar/wire/ext_proc.proto\x12\rsaltgate.wire\x1a\x1cgoogle/protobuf/struct.proto\"\xa6\x03\n\x11ProcessingRequest\x12\x35\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x1a.saltgate.wire.HttpHeadersH\x00\x12/\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x17.saltgate.wire.HttpBodyH\x00\x12\x31\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x17.saltgate.wire.Metadata\x12\x44\n\nattributes\x18\t \x03(\x0b\x32\x30.saltgate.wire.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12=\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32$.saltgate.wire.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\xb1\x01\n\x15ProtocolConfiguration\x12L\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x31.saltgate.wire.ProtocolConfiguration.BodySendMode\"J\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\"O\n\x0bHttpHeaders\x12)\n\x07headers\x18\x01 \x01(\x0b\x32\x18.saltgate.wire.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"8\n\tHeaderMap\x12+\n\x07headers\x18\x01 \x03(\x0b\x32\x1a.saltgate.wire.HeaderValue\"-\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x18\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\xa0\x01\n\x08Metadata\x12\x44\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32+.saltgate.wire.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"\x83\x02\n\x12ProcessingResponse\x12\x39\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1e.saltgate.wire.HeadersResponseH\x00\x12\x33\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1b.saltgate.wire.BodyResponseH\x00\x12>\n\x12immediate_response\x18\x07 \x01(\x0b\x32 .saltgate.wire.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.StructB\n\n\x08response\"B\n\x0fHeadersResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.saltgate.wire.CommonResponse\"?\n\x0c\x42odyResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.saltgate.wire.CommonResponse\"|\n\x0e\x43ommonResponse\x12\x36\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1d.saltgate.wire.HeaderMutation\x12\x32\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1b.saltgate.wire.BodyMutation\"_\n\x0eHeaderMutation\x12\x35\n\x0bset_headers\x18\x01 \x03(\x0b\x32 .saltgate.wire.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xde\x01\n\x11HeaderValueOption\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x1a.saltgate.wire.HeaderValue\x12J\n\rappend_action\x18\x03 \x01(\x0e\x32\x33.saltgate.wire.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"*\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x42\n\n\x08mutation\"\x8d\x01\n\x11ImmediateResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.saltgate.wire.HttpStatus\x12.\n\x07headers\x18\x02 \x01(\x0b\x32\x1d.saltgate.wire.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x32g\n\x11\x45xternalProcessor\x12R\n\x07Process\x12 .saltgate.wire.ProcessingRequest\x1a!.saltgate.wire.ProcessingResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#extproc/sidecar/wire/ext_proc.proto\x12\rsaltgate.wire\x1a\x1egoogle/protobuf/duration.proto\x1a\x1cgoogle/protobuf/struct.proto\"\xa6\x03\n\x11ProcessingRequest\x12\x35\n\x0frequest_headers\x18\x02 \x01(\x0b\x32\x1a.saltgate.wire.HttpHeadersH\x00\x12/\n\x0crequest_body\x18\x04 \x01(\x0b\x32\x17.saltgate.wire.HttpBodyH\x00\x12\x31\n\x10metadata_context\x18\x08 \x01(\x0b\x32\x17.saltgate.wire.Metadata\x12\x44\n\nattributes\x18\t \x03(\x0b\x32\x30.saltgate.wire.ProcessingRequest.AttributesEntry\x12\x1a\n\x12observability_mode\x18\n \x01(\x08\x12=\n\x0fprotocol_config\x18\x0b \x01(\x0b\x32$.saltgate.wire.ProtocolConfiguration\x1aJ\n\x0f\x41ttributesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\x42\t\n\x07request\"\xb1\x01\n\x15ProtocolConfiguration\x12L\n\x11request_body_mode\x18\x01 \x01(\x0e\x32\x31.saltgate.wire.ProtocolConfiguration.BodySendMode\"J\n\x0c\x42odySendMode\x12\x08\n\x04NONE\x10\x00\x12\x0c\n\x08STREAMED\x10\x01\x12\x0c\n\x08\x42UFFERED\x10\x02\x12\x14\n\x10\x42UFFERED_PARTIAL\x10\x03\"O\n\x0bHttpHeaders\x12)\n\x07headers\x18\x01 \x01(\x0b\x32\x18.saltgate.wire.HeaderMap\x12\x15\n\rend_of_stream\x18\x03 \x01(\x08\"8\n\tHeaderMap\x12+\n\x07headers\x18\x01 \x03(\x0b\x32\x1a.saltgate.wire.HeaderValue\"-\n\x0bHeaderValue\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x11\n\traw_value\x18\x03 \x01(\x0c\"\x18\n\x08HttpBody\x12\x0c\n\x04\x62ody\x18\x01 \x01(\x0c\"\xa0\x01\n\x08Metadata\x12\x44\n\x0f\x66ilter_metadata\x18\x01 \x03(\x0b\x32+.saltgate.wire.Metadata.FilterMetadataEntry\x1aN\n\x13\x46ilterMetadataEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12&\n\x05value\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct:\x02\x38\x01\"\xc0\x02\n\x12ProcessingResponse\x12\x39\n\x0frequest_headers\x18\x01 \x01(\x0b\x32\x1e.saltgate.wire.HeadersResponseH\x00\x12\x33\n\x0crequest_body\x18\x03 \x01(\x0b\x32\x1b.saltgate.wire.BodyResponseH\x00\x12>\n\x12immediate_response\x18\x07 \x01(\x0b\x32 .saltgate.wire.ImmediateResponseH\x00\x12\x31\n\x10\x64ynamic_metadata\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12;\n\x18override_message_timeout\x18\n \x01(\x0b\x32\x19.google.protobuf.DurationB\n\n\x08response\"B\n\x0fHeadersResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.saltgate.wire.CommonResponse\"?\n\x0c\x42odyResponse\x12/\n\x08response\x18\x01 \x01(\x0b\x32\x1d.saltgate.wire.CommonResponse\"|\n\x0e\x43ommonResponse\x12\x36\n\x0fheader_mutation\x18\x02 \x01(\x0b\x32\x1d.saltgate.wire.HeaderMutation\x12\x32\n\rbody_mutation\x18\x03 \x01(\x0b\x32\x1b.saltgate.wire.BodyMutation\"_\n\x0eHeaderMutation\x12\x35\n\x0bset_headers\x18\x01 \x03(\x0b\x32 .saltgate.wire.HeaderValueOption\x12\x16\n\x0eremove_headers\x18\x02 \x03(\t\"\xde\x01\n\x11HeaderValueOption\x12*\n\x06header\x18\x01 \x01(\x0b\x32\x1a.saltgate.wire.HeaderValue\x12J\n\rappend_action\x18\x03 \x01(\x0e\x32\x33.saltgate.wire.HeaderValueOption.HeaderAppendAction\"Q\n\x12HeaderAppendAction\x12\x1b\n\x17\x41PPEND_IF_EXISTS_OR_ADD\x10\x00\x12\x1e\n\x1aOVERWRITE_IF_EXISTS_OR_ADD\x10\x02\"*\n\x0c\x42odyMutation\x12\x0e\n\x04\x62ody\x18\x01 \x01(\x0cH\x00\x42\n\n\x08mutation\"\x8d\x01\n\x11ImmediateResponse\x12)\n\x06status\x18\x01 \x01(\x0b\x32\x19.saltgate.wire.HttpStatus\x12.\n\x07headers\x18\x02 \x01(\x0b\x32\x1d.saltgate.wire.HeaderMutation\x12\x0c\n\x04\x62ody\x18\x03 \x01(\x0c\x12\x0f\n\x07\x64\x65tails\x18\x05 \x01(\t\"\x1a\n\nHttpStatus\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x32g\n\x11\x45xternalProcessor\x12R\n\x07Process\x12 .saltgate.wire.ProcessingRequest\x1a!.saltgate.wire.ProcessingResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,46 +37,46 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_options = b'8\001'
   _globals['_METADATA_FILTERMETADATAENTRY']._loaded_options = None
   _globals['_METADATA_FILTERMETADATAENTRY']._serialized_options = b'8\001'
-  _globals['_PROCESSINGREQUEST']._serialized_start=85
-  _globals['_PROCESSINGREQUEST']._serialized_end=507
-  _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_start=422
-  _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_end=496
-  _globals['_PROTOCOLCONFIGURATION']._serialized_start=510
-  _globals['_PROTOCOLCONFIGURATION']._serialized_end=687
-  _globals['_PROTOCOLCONFIGURATION_BODYSENDMODE']._serialized_start=613
-  _globals['_PROTOCOLCONFIGURATION_BODYSENDMODE']._serialized_end=687
-  _globals['_HTTPHEADERS']._serialized_start=689
-  _globals['_HTTPHEADERS']._serialized_end=768
-  _globals['_HEADERMAP']._serialized_start=770
-  _globals['_HEADERMAP']._serialized_end=826
-  _globals['_HEADERVALUE']._serialized_start=828
-  _globals['_HEADERVALUE']._serialized_end=873
-  _globals['_HTTPBODY']._serialized_start=875
-  _globals['_HTTPBODY']._serialized_end=899
-  _globals['_METADATA']._serialized_start=902
-  _globals['_METADATA']._serialized_end=1062
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=984
-  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1062
-  _globals['_PROCESSINGRESPONSE']._serialized_start=1065
-  _globals['_PROCESSINGRESPONSE']._serialized_end=1324
-  _globals['_HEADERSRESPONSE']._serialized_start=1326
-  _globals['_HEADERSRESPONSE']._serialized_end=1392
-  _globals['_BODYRESPONSE']._serialized_start=1394
-  _globals['_BODYRESPONSE']._serialized_end=1457
-  _globals['_COMMONRESPONSE']._serialized_start=1459
-  _globals['_COMMONRESPONSE']._serialized_end=1583
-  _globals['_HEADERMUTATION']._serialized_start=1585
-  _globals['_HEADERMUTATION']._serialized_end=1680
-  _globals['_HEADERVALUEOPTION']._serialized_start=1683
-  _globals['_HEADERVALUEOPTION']._serialized_end=1905
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=1824
-  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=1905
-  _globals['_BODYMUTATION']._serialized_start=1907
-  _globals['_BODYMUTATION']._serialized_end=1949
-  _globals['_IMMEDIATERESPONSE']._serialized_start=1952
-  _globals['_IMMEDIATERESPONSE']._serialized_end=2093
-  _globals['_HTTPSTATUS']._serialized_start=2095
-  _globals['_HTTPSTATUS']._serialized_end=2121
-  _globals['_EXTERNALPROCESSOR']._serialized_start=2123
-  _globals['_EXTERNALPROCESSOR']._serialized_end=2226
+  _globals['_PROCESSINGREQUEST']._serialized_start=117
+  _globals['_PROCESSINGREQUEST']._serialized_end=539
+  _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_start=454
+  _globals['_PROCESSINGREQUEST_ATTRIBUTESENTRY']._serialized_end=528
+  _globals['_PROTOCOLCONFIGURATION']._serialized_start=542
+  _globals['_PROTOCOLCONFIGURATION']._serialized_end=719
+  _globals['_PROTOCOLCONFIGURATION_BODYSENDMODE']._serialized_start=645
+  _globals['_PROTOCOLCONFIGURATION_BODYSENDMODE']._serialized_end=719
+  _globals['_HTTPHEADERS']._serialized_start=721
+  _globals['_HTTPHEADERS']._serialized_end=800
+  _globals['_HEADERMAP']._serialized_start=802
+  _globals['_HEADERMAP']._serialized_end=858
+  _globals['_HEADERVALUE']._serialized_start=860
+  _globals['_HEADERVALUE']._serialized_end=905
+  _globals['_HTTPBODY']._serialized_start=907
+  _globals['_HTTPBODY']._serialized_end=931
+  _globals['_METADATA']._serialized_start=934
+  _globals['_METADATA']._serialized_end=1094
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_start=1016
+  _globals['_METADATA_FILTERMETADATAENTRY']._serialized_end=1094
+  _globals['_PROCESSINGRESPONSE']._serialized_start=1097
+  _globals['_PROCESSINGRESPONSE']._serialized_end=1417
+  _globals['_HEADERSRESPONSE']._serialized_start=1419
+  _globals['_HEADERSRESPONSE']._serialized_end=1485
+  _globals['_BODYRESPONSE']._serialized_start=1487
+  _globals['_BODYRESPONSE']._serialized_end=1550
+  _globals['_COMMONRESPONSE']._serialized_start=1552
+  _globals['_COMMONRESPONSE']._serialized_end=1676
+  _globals['_HEADERMUTATION']._serialized_start=1678
+  _globals['_HEADERMUTATION']._serialized_end=1773
+  _globals['_HEADERVALUEOPTION']._serialized_start=1776
+  _globals['_HEADERVALUEOPTION']._serialized_end=1998
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_start=1917
+  _globals['_HEADERVALUEOPTION_HEADERAPPENDACTION']._serialized_end=1998
+  _globals['_BODYMUTATION']._serialized_start=2000
+  _globals['_BODYMUTATION']._serialized_end=2042
+  _globals['_IMMEDIATERESPONSE']._serialized_start=2045
+  _globals['_IMMEDIATERESPONSE']._serialized_end=2186
+  _globals['_HTTPSTATUS']._serialized_start=2188
+  _globals['_HTTPSTATUS']._serialized_end=2214
+  _globals['_EXTERNALPROCESSOR']._serialized_start=2216
+  _globals['_EXTERNALPROCESSOR']._serialized_end=2319
 # @@protoc_insertion_point(module_scope)

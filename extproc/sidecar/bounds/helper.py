@@ -12,7 +12,7 @@ from extproc.isolation.admission import Admission
 from extproc.isolation.decision import Decision
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
-from extproc.sidecar.complexity import check_complexity
+from extproc.sidecar.bounds.complexity import check_complexity
 from extproc.sidecar.process import Process, answer
 
 _HUNG_SECONDS = 6
@@ -22,13 +22,12 @@ _TOO_COSTLY = (400, "too_complex", "The body takes too long to parse. Split it i
 class Helper:
     """Runs one job at a time in a process that starts on first use, and again after it dies, hangs or overruns."""
 
-    def __init__(self, cpu_seconds: float) -> None:
-        self._cpu_seconds = cpu_seconds
+    def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1)
         self._process: Process | None = None
 
     async def decide(self, job: list[Any]) -> Decision:
-        """`job` holds the arguments of rules.decide. Even if the caller gives up, this ends only with the job."""
+        """`job` is its CPU seconds and rules.decide's arguments. If the caller gives up, this still ends with it."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
             return await asyncio.shield(running)
@@ -43,7 +42,7 @@ class Helper:
     def _exchange(self, job: list[Any]) -> Decision:
         if self._process is None or not self._process.is_alive:
             self.end()
-            self._process = Process(f"{__name__}:_main", self._cpu_seconds)
+            self._process = Process(f"{__name__}:_main")
         try:
             decision: Decision = self._process.call(job, _HUNG_SECONDS)
         except (OSError, EOFError):
@@ -53,8 +52,8 @@ class Helper:
         return decision
 
 
-def _main(connection: socket.socket, cpu_seconds: float) -> None:
-    def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
+def _main(connection: socket.socket) -> None:
+    def decide(cpu_seconds: float, content: bytes, admission: Admission, secret: Secret) -> Decision:
         # This timer counts CPU time, so a busy host doesn't set it off. Its signal ends us, even inside a parser.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
