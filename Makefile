@@ -50,8 +50,8 @@ test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a rea
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm) $(if $(AGAINST),--against '$(AGAINST)')
 
-bench-fleet: .venv/has-dev .venv-router/installed  ## cache hits on model replicas; TRACE=path adds a Mooncake trace
-	$(BIN)/python -m bench.fleet --router .venv-router/bin/vllm-router $(if $(TRACE),--trace '$(TRACE)')
+bench-fleet: .venv/has-dev .venv-router/installed  ## cache hits on model replicas; TRACE=path and SESSIONS=path add real traces
+	$(BIN)/python -m bench.fleet --router .venv-router/bin/vllm-router $(if $(TRACE),--trace '$(TRACE)') $(if $(SESSIONS),--sessions '$(SESSIONS)')
 
 bench-limits: .venv/has-dev  ## costly bodies, crowding, floods, many keys, workers and a soak
 	$(BIN)/python -m bench.limits

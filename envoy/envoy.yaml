@@ -423,7 +423,7 @@ static_resources:
       common_lb_config:
         healthy_panic_threshold: {value: 1}
         update_merge_window: 0s  # by default, a change in a replica's health can wait for a second
-        consistent_hashing_lb_config: {hash_balance_factor: 200}  # a replica with twice the mean load passes requests on
+        consistent_hashing_lb_config: {hash_balance_factor: 300}  # a replica with three times the mean load passes requests on
       # vLLM's /health stays 200 while its engine hangs, so each replica is asked for one token. Only this check ejects
       # a replica. Were tenants' requests counted, a tenant could eject any replica with requests that make it fail.
       health_checks:

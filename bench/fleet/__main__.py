@@ -1,11 +1,11 @@
-"""Cache hits and load on a fleet of model replicas, behind saltgate, vllm-router and round robin."""
+"""Cache hits, prefill, load and waits on a fleet of model replicas, behind saltgate, vllm-router and round robin."""
 
 import argparse
 import time
 from collections import Counter
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable
 from pathlib import Path
+from statistics import mean, quantiles
 
 import uvloop
 
@@ -13,79 +13,96 @@ from bench.fleet import churn, workloads
 from bench.fleet.balancers import Fleet, Front
 from bench.fleet.load import Reply, play
 from bench.fleet.plot import Score, draw
+from bench.fleet.workloads import Conversation
 
-CLIENTS = 40
-
-
-@dataclass
-class Case:
-    name: str
-    conversations: list[workloads.Conversation]
-    replicas: int = 8
-    clients: int = CLIENTS
-
-
-def cases(trace: list[workloads.Conversation]) -> list[Case]:
-    return [
-        Case("Claude Code", workloads.claude_code()),
-        Case("Codex", workloads.codex()),
-        Case("Long documents", workloads.documents()),
-        Case("One hot prompt", workloads.hot_prompt()),
-        *([Case("Mooncake trace", trace)] if trace else []),
-        Case("Document as system prompt", workloads.system_documents(keyed=False)),
-        Case("The same with prompt_cache_key", workloads.system_documents(keyed=True)),
-        Case("Long documents, 64 replicas", workloads.documents(), 64),
-        Case("The same with 320 clients", workloads.documents(400), 64, 320),
-    ]
+CLIENTS, REPLICAS = 40, 8
+WARM_UP = 0.25  # this share of the requests fills the caches, and isn't counted
+WORKLOADS: dict[str, Callable[[], list[Conversation]]] = {
+    "Claude Code, generated": workloads.claude_code,
+    "Codex, generated": workloads.codex,
+    "A document in the user's turn": workloads.documents,
+    "A document as the system prompt": workloads.system_documents,
+    "Notes that change at each turn": workloads.changing_notes,
+    "One worked example for all": workloads.worked_example,
+    "A history that slides": workloads.sliding_history,
+    "A growing completions prompt": workloads.growing_completions,
+    "One hot prompt": workloads.hot_prompt,
+}
 
 
-def measure(fleet: Fleet, front: Front, case: Case, slowness: float) -> Score:
-    """Its hits are a share of the prompts' bytes."""
-    # More clients get slower replicas, so that requests wait in the replicas and not for this machine's CPU.
-    fleet.tell("reset", slowness=slowness * case.clients / CLIENTS)
+def measure(fleet: Fleet, front: Front, conversations: list[Conversation], slowness: float) -> list[Reply]:
+    fleet.tell("reset", slowness=slowness)
     replies: list[Reply] = []
-    uvloop.run(play(front, case.conversations, case.clients, replies))
+    uvloop.run(play(front, conversations, CLIENTS, replies))
     if errors := [reply.error for reply in replies if reply.error]:
-        raise SystemExit(f"{case.name}: {len(errors)} requests to {front.url} failed. The first got {errors[0]}")
-    busiest = max(Counter(reply.replica for reply in replies).values()) * case.replicas / len(replies)
-    return Score(sum(reply.cached for reply in replies) / sum(reply.size for reply in replies), busiest)
+        raise SystemExit(f"{len(errors)} requests to {front.urls[0]} failed. The first got {errors[0]}")
+    return sorted(replies, key=lambda reply: reply.sent)[int(len(replies) * WARM_UP) :]
+
+
+def hit_rate(replies: list[Reply]) -> float:
+    return sum(reply.cached for reply in replies) / sum(reply.size for reply in replies)
+
+
+def score(replies: list[Reply], pooled: float, replicas: int = REPLICAS) -> Score:
+    busiest = max(Counter(reply.replica for reply in replies).values()) * replicas / len(replies)
+    waits, hits = [(reply.first_token - reply.sent) * 1000 for reply in replies], hit_rate(replies)
+    return Score(hits / pooled, (1 - hits) / (1 - pooled), busiest, mean(waits), quantiles(waits, n=100)[-1])
+
+
+def compare(loads: dict[str, list[Conversation]], options: argparse.Namespace) -> dict[str, dict[str, Score]]:
+    print("| Workload | Pool's hit rate | Balancer | Hits | Prefill | Busiest | First token, mean ms | p99 ms |")
+    print("|---|--:|---|--:|--:|--:|--:|--:|")
+    scores: dict[str, dict[str, Score]] = {}
+    with Fleet(REPLICAS) as fleet:
+        fronts = {"saltgate": fleet.gateway()[0], "Two gateways of two workers": fleet.two_gateways()}
+        fronts |= {f"Factor {factor}": fleet.gateway(balance_factor=factor)[0] for factor in options.balance_factor}
+        fronts |= {"Round robin": fleet.gateway(round_robin=True)[0]} if options.round_robin else {}
+        for name, load in loads.items():
+            pooled = hit_rate(measure(fleet, fleet.pool, load, options.slowness))
+            with fleet.router(options.router) as router:
+                scores[name] = {
+                    balancer: score(measure(fleet, front, load, options.slowness), pooled)
+                    for balancer, front in (fronts | {"vllm-router": router}).items()
+                }
+            for balancer, result in scores[name].items():
+                print(f"| {name} | {pooled:.0%} | {balancer} | {result} |", flush=True)
+    return scores
+
+
+def hot_prompt_on_two() -> None:
+    with Fleet(2) as fleet:
+        front, varied = fleet.gateway()[0], workloads.hot_prompt()[:400]
+        for name, load in (("with a new question each time", varied), ("unchanged", varied[:1] * 400)):
+            shares = sorted(Counter(reply.replica for reply in measure(fleet, front, load, 1)).values())
+            print(f"One hot prompt, {name}: the two replicas got {shares}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--router", type=Path, required=True, help="the vllm-router program")
     parser.add_argument("--trace", type=Path, help="a Mooncake trace, .jsonl or .jsonl.gz")
+    parser.add_argument("--sessions", type=Path, help="traced Claude Code sessions, .jsonl or .jsonl.gz")
+    parser.add_argument("--only", default="", help="run only the workloads with this in their name")
     parser.add_argument("--plot", type=Path, default=Path("build/fleet.svg"))
+    parser.add_argument("--round-robin", action="store_true", help="try that as well")
     parser.add_argument("--balance-factor", type=int, nargs="+", default=[], help="try saltgate with these as well")
     parser.add_argument("--slowness", type=float, default=1, help="slow the replicas by this factor, on a busy machine")
     options, started = parser.parse_args(), time.monotonic()
-    try:
-        trace = workloads.mooncake(options.trace) if options.trace else []
-    except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{options.trace} can't be read as a Mooncake trace, with hash_ids on each line: {error}")
+    loads = {name: make() for name, make in WORKLOADS.items()}
+    for name, path, read in (
+        ("Mooncake's chat trace", options.trace, workloads.mooncake),
+        ("Claude Code, real sessions", options.sessions, workloads.real_sessions),
+    ):
+        try:
+            loads |= {name: read(path)} if path else {}
+        except (OSError, EOFError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{path} can't be read in the format that bench/fleet/workloads.py describes: {error!r}")
 
-    factors = {f"Factor {factor}": factor for factor in options.balance_factor}
-    names = ["saltgate", "vllm-router", "Round robin", *factors]
-    print("Hits as a share of one pooled cache's, and in brackets the busiest replica's requests over the mean.\n")
-    print(f"| Workload | Requests | Pool's hit rate | {' | '.join(names)} |\n{'|---' * (3 + len(names))}|")
-    scores: dict[str, dict[str, Score]] = {}
-    for size, group in groupby(cases(trace), lambda case: case.replicas):
-        with Fleet(size) as fleet:
-            fronts = {"saltgate": fleet.gateway()[0], "Round robin": fleet.gateway(round_robin=True)[0]}
-            fronts |= {name: fleet.gateway(balance_factor=factor)[0] for name, factor in factors.items()}
-            for case in group:
-                pooled = measure(fleet, fleet.pool, case, options.slowness).hits
-                row = {name: measure(fleet, front, case, options.slowness) for name, front in fronts.items()}
-                if size == 8:  # it sends each prompt to every replica, and one process can't take that 64 times over
-                    with fleet.router(options.router) as front:
-                        row["vllm-router"] = measure(fleet, front, case, options.slowness)
-                scores[case.name] = row = {name: Score(raw.hits / pooled, raw.busiest) for name, raw in row.items()}
-                cells = " | ".join(str(row.get(name, "not run")) for name in names)
-                requests = sum(len(conversation.requests) for conversation in case.conversations)
-                print(f"| {case.name} | {requests:,} | {pooled:.0%} | {cells} |", flush=True)
-    draw(scores, options.plot)
-    print("\nOne replica joins or dies behind saltgate.\n")
-    churn.report(CLIENTS)
+    draw(compare({name: load for name, load in loads.items() if options.only in name}, options), options.plot)
+    if not options.only:
+        hot_prompt_on_two()
+        print("\nOne replica joins or dies behind saltgate.\n")
+        churn.report(CLIENTS)
     print(f"\nThe plot is {options.plot}. The run took {time.monotonic() - started:.0f} s.")
 
 

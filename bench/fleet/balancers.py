@@ -10,9 +10,8 @@ from pathlib import Path
 import httpx
 
 from bench.fleet.workloads import TENANTS
-from bench.rig import HERE, Rig
+from bench.rig import HERE, Rig, unlimited_config
 from extproc.address import Address
-from extproc.envoy import shipped
 from extproc.isolation.identity import Key
 from extproc.local import listener
 from extproc.local.child import free_port
@@ -25,7 +24,8 @@ HOST = "127.0.0.1"
 
 @dataclass
 class Front:
-    url: str
+    urls: list[str]
+    """Each request takes one at random."""
     tls: ssl.SSLContext | None = None
     salts: bool = False  # if it doesn't, the clients salt their own bodies
 
@@ -38,14 +38,17 @@ class Fleet(Rig):
         command = [*PYTHON, "-m", "bench.fleet.replicas", control, pool, *self.ports]
         self._server("replicas", command, control, PYTHONPATH=str(HERE.parent))
         self.control = self.enter_context(httpx.Client(base_url=f"http://{HOST}:{control}", trust_env=False))
-        self.pool = Front(f"http://{HOST}:{pool}")
+        self.pool = Front([f"http://{HOST}:{pool}"])
 
     def tell(self, order: str, **values: float) -> httpx.Response:
         return self.control.post(f"/{order}", params=values).raise_for_status()
 
-    def gateway(self, round_robin: bool = False, balance_factor: int | None = None) -> tuple[Front, Rig]:
+    def gateway(
+        self, round_robin: bool = False, balance_factor: int | None = None, workers: int = 1
+    ) -> tuple[Front, Rig]:
         """A sidecar and an Envoy, on envoy/envoy.yaml as it is unless told otherwise."""
-        rig, config = self.enter_context(Rig()), shipped.new_config()
+        rig, config = self.enter_context(Rig()), unlimited_config()
+        rig.state.secret.write_bytes(self.state.secret.read_bytes())
         for tenant in TENANTS:
             keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
         upstreams = [Upstream.parse(f"http://{HOST}:{port}") for port in self.ports]
@@ -54,10 +57,17 @@ class Fleet(Rig):
             cluster.lb_policy = "ROUND_ROBIN"
         if balance_factor:
             cluster.common_lb_config.consistent_hashing_lb_config.hash_balance_factor = balance_factor
-        rig.start_sidecar()
+        rig.start_sidecar(workers=workers)
         rig.start_envoy(config, Address(HOST, free_port()))
         rig.await_replicas(upstreams)
-        return Front(rig.url, ssl.create_default_context(cafile=rig.state.ca), salts=True), rig
+        return Front([rig.url], ssl.create_default_context(cafile=rig.state.ca), salts=True), rig
+
+    def two_gateways(self) -> Front:
+        """With two workers each, and one secret."""
+        (one, _), (other, rig) = (self.gateway(workers=2) for _ in range(2))
+        assert one.tls
+        one.tls.load_verify_locations(rig.state.ca)
+        return Front(one.urls + other.urls, one.tls, salts=True)
 
     @contextmanager
     def router(self, program: Path) -> Iterator[Front]:
@@ -69,6 +79,6 @@ class Fleet(Rig):
         child = self.start("vllm-router", command, os.environ | {"NO_PROXY": HOST, "no_proxy": HOST})
         child.wait_until(address.accepts)
         try:
-            yield Front(f"http://{address}")
+            yield Front([f"http://{address}"])
         finally:
             child.process.kill()

@@ -12,7 +12,7 @@ from bench.fleet.load import OPEN_PER_CLIENT, Reply, play
 from bench.fleet.workloads import chats
 
 TURNS = 8  # of each conversation in each phase
-NOTICE_SECONDS = 2.5  # Envoy's health checks have seen a change by then
+NOTICE_SECONDS = 4.5  # Envoy's health checks have seen a change by then
 
 
 def homes(replies: list[Reply]) -> dict[int, int]:
@@ -30,7 +30,7 @@ def report(clients: int) -> None:
         victim, newcomer = fleet.ports[0], fleet.ports[-1]
         fleet.tell("kill", port=newcomer)
         rig.envoy.wait_until(lambda: not rig.healthy())
-        conversations = chats(clients * OPEN_PER_CLIENT, turns=160)
+        conversations = chats(clients * OPEN_PER_CLIENT, turns=220)
         replies: list[Reply] = []
 
         async def run() -> None:

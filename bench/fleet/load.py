@@ -1,10 +1,9 @@
-"""The clients. Each takes the open conversation that has waited longest, and sends its next request."""
+"""The clients. A few conversations are open for each, and the one that has waited longest sends its next request."""
 
 import asyncio
+import random
 import time
-from collections import deque
 from dataclasses import dataclass
-from itertools import islice
 
 import aiohttp
 import msgspec
@@ -24,26 +23,28 @@ class Reply:
     replica: int = 0
     cached: int = 0
     size: int = 0
+    first_token: float = 0
+    """When its prefill was done. All processes share the monotonic clock."""
 
 
 async def play(front: Front, conversations: list[Conversation], clients: int, replies: list[Reply]) -> None:
-    unopened = ((number, 0) for number in range(len(conversations)))
-    waiting = deque(islice(unopened, clients * OPEN_PER_CLIENT))
+    unopened, idle_clients, chooser = enumerate(conversations), asyncio.Semaphore(clients), random.Random(0)
 
-    async def client(session: aiohttp.ClientSession) -> None:
-        while waiting:
-            number, turn = waiting.popleft()
-            conversation, sent = conversations[number], time.monotonic()
-            salt = {} if front.salts else {"cache_salt": conversation.tenant}
-            body = msgspec.json.encode(conversation.requests[turn] | salt)
-            async with session.post(
-                conversation.path, data=body, headers=headers(f"sk-{conversation.tenant}")
-            ) as reply:
-                answer = await reply.text()
-            fields = msgspec.json.decode(answer) if reply.ok else {"error": f"{reply.status} {answer}"}
-            replies.append(Reply(number, sent, **fields))
-            waiting.extend([(number, turn + 1)] if turn + 1 < len(conversation.requests) else islice(unopened, 1))
+    async def send(session: aiohttp.ClientSession, number: int, conversation: Conversation, turn: int) -> None:
+        salt = {} if front.salts else {"cache_salt": conversation.tenant}
+        body, sent = msgspec.json.encode(conversation.requests[turn] | salt), time.monotonic()
+        url = chooser.choice(front.urls) + conversation.path
+        async with session.post(url, data=body, headers=headers(f"sk-{conversation.tenant}")) as reply:
+            answer = await reply.text()
+        fields = msgspec.json.decode(answer) if reply.ok else {"error": f"{reply.status} {answer}"}
+        replies.append(Reply(number, sent, **fields))
 
-    connector = aiohttp.TCPConnector(limit=0, ssl=front.tls or True)
-    async with aiohttp.ClientSession(front.url, connector=connector) as session:
-        await asyncio.gather(*(client(session) for _ in range(clients)))
+    async def converse(session: aiohttp.ClientSession) -> None:
+        for number, conversation in unopened:
+            for turn in range(len(conversation.requests)):
+                await asyncio.sleep(conversation.think_seconds[turn] if conversation.think_seconds else 0)
+                async with idle_clients:
+                    await send(session, number, conversation, turn)
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0, ssl=front.tls or True)) as session:
+        await asyncio.gather(*(converse(session) for _ in range(clients * OPEN_PER_CLIENT)))

@@ -7,6 +7,7 @@ The pool is one replica with the cache and the speed of all the others together.
 
 import asyncio
 import sys
+import time
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache
@@ -38,7 +39,7 @@ def prompt(body: dict[str, Any]) -> bytes:
                 yield from texts(item)
 
     return "\n".join(
-        texts([body.get(name) for name in ("system", "instructions", "tools", "messages", "input")])
+        texts([body.get(name) for name in ("system", "instructions", "tools", "messages", "input", "prompt")])
     ).encode()
 
 
@@ -85,6 +86,8 @@ class Replica:
         return web.Response(body=token_ids(await request.read()), content_type="application/json")
 
     async def generate(self, request: web.Request) -> web.Response:
+        if request.headers.get("user-agent") == "Envoy/HC":
+            return web.Response()
         self.running += 1
         try:
             body = msgspec.json.decode(await request.read())
@@ -95,10 +98,13 @@ class Replica:
                 await asyncio.sleep((len(text) - cached) * PREFILL_SECONDS_PER_BYTE * self.slowness)
                 self.keep(chain)
             crowding = DECODE_SECONDS_PER_NEIGHBOUR * self.running / self.size
+            first_token = time.monotonic()
             await asyncio.sleep((DECODE_SECONDS + crowding) * self.slowness)
         finally:
             self.running -= 1
-        return web.json_response({"replica": self.port, "cached": cached, "size": len(text)})
+        return web.json_response(
+            {"replica": self.port, "cached": cached, "size": len(text), "first_token": first_token}
+        )
 
     def keep(self, chain: list[int]) -> None:
         for block in reversed(chain):  # vLLM evicts a prompt from its end

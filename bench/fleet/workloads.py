@@ -2,8 +2,8 @@
 
 import gzip
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -13,6 +13,8 @@ Json = dict[str, Any]
 TENANTS = [f"tenant-{number}" for number in range(8)]
 CHAT = "/v1/chat/completions"
 TRACE_LINES = 4000
+SESSIONS, SESSION_REQUESTS, SESSION_BLOCK_BYTES = 160, 40, 512
+THINK_SCALE, LONGEST_THINK_SECONDS = 0.01, 1
 
 
 @dataclass
@@ -22,6 +24,8 @@ class Conversation:
     tenant: str
     path: str
     requests: list[Json]
+    think_seconds: list[float] = field(default_factory=list)
+    """Before each request, where the workload says."""
 
 
 def text(name: object, size: int) -> str:
@@ -133,15 +137,58 @@ def documents(count: int = 160) -> list[Conversation]:
     return conversations
 
 
-def system_documents(keyed: bool) -> list[Conversation]:
+def system_documents() -> list[Conversation]:
     """The document is the system prompt, and gets few questions."""
     random, conversations = Random(3), []
-    for number in range(240):
+    for number in range(400):
         system = _message("system", text((number, "document"), random.randint(12000, 48000)))
-        key = {"prompt_cache_key": f"document-{number}"} if keyed else {}
-        requests = [_chat(system, _message("user", text((number, n), 200)), **key) for n in range(random.randint(2, 5))]
+        requests = [_chat(system, _message("user", text((number, n), 200))) for n in range(random.randint(2, 5))]
         conversations.append(Conversation(random.choice(TENANTS), CHAT, requests))
     return conversations
+
+
+def _dialogues(
+    name: str, request: Callable[[int, int, list[Json]], Json], path: str = CHAT, count: int = 200
+) -> list[Conversation]:
+    """`request` gets the conversation's number, the turn's number and the turns so far."""
+    random, conversations = Random(name), []
+    for number in range(count):
+        questions = random.randint(4, 12)
+        turns = [_message(("user", "assistant")[n % 2], text((name, number, n), 600)) for n in range(2 * questions)]
+        requests = [request(number, turn, turns[: 2 * turn + 1]) for turn in range(questions)]
+        conversations.append(Conversation(TENANTS[number % 8], path, requests))
+    return conversations
+
+
+def changing_notes() -> list[Conversation]:
+    """Each conversation has a system prompt of its own, which ends in notes or a clock."""
+
+    def request(number: int, turn: int, turns: list[Json]) -> Json:
+        return _chat(_message("system", text((number, "case"), 16000) + text((number, turn, "notes"), 400)), *turns)
+
+    return _dialogues("notes", request)
+
+
+def worked_example() -> list[Conversation]:
+    """It is longer than the others, so that the warm-up is enough for four workers to learn that it is crowded."""
+    opening = [_message(role, text(("example", role), 1500)) for role in ("system", "user", "assistant")]
+    return _dialogues("example", lambda _number, _turn, turns: _chat(*opening, *turns), count=600)
+
+
+def sliding_history() -> list[Conversation]:
+    """Each conversation has a system prompt of its own, and keeps its last three questions."""
+
+    def request(number: int, _turn: int, turns: list[Json]) -> Json:
+        return _chat(_message("system", text((number, "persona"), 12000)), *turns[-5:])
+
+    return _dialogues("sliding", request)
+
+
+def growing_completions() -> list[Conversation]:
+    def request(number: int, _turn: int, turns: list[Json]) -> Json:
+        return {"model": "m", "prompt": text((number, "file"), 2500) + "".join(turn["content"] for turn in turns)}
+
+    return _dialogues("growing", request, "/v1/completions")
 
 
 def hot_prompt() -> list[Conversation]:
@@ -168,13 +215,42 @@ def mooncake(path: Path) -> list[Conversation]:
 
     It has ids of blocks and no text. Each id becomes a message, and the second id chooses the tenant.
     """
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
-        lines = [json.loads(line)["hash_ids"] for line in islice(filter(str.strip, file), TRACE_LINES)]
-    if not lines or not all(lines):
-        raise ValueError("it is empty, or a line has no blocks")
+    lines = [line["hash_ids"] for line in _lines(path, TRACE_LINES)]
+    if not all(lines):
+        raise ValueError("a line has no blocks")
     texts = {block: text(block, 256) for block in set().union(*lines)}
     conversations = []
     for ids in lines:
         messages = [_message(("assistant", "user")[n % 2] if n else "system", texts[id_]) for n, id_ in enumerate(ids)]
         conversations.append(Conversation(Random(ids[:2][-1]).choice(TENANTS), CHAT, [_chat(*messages)]))
     return conversations
+
+
+def real_sessions(path: Path) -> list[Conversation]:
+    """Claude Code sessions, as WEKA's researchers traced them for github.com/callanjfox/kv-cache-tester.
+
+    A line has `requests`, each with the ids of its `blocks` and its seconds to `think`. The first `common` blocks
+    are the system prompt, which a tenant's sessions share. Each later block becomes a message. No session id is sent.
+    """
+    conversations = []
+    for number, session in enumerate(_lines(path, SESSIONS)):
+        tenant, common, steps = TENANTS[number % 8], session["common"], session["requests"][:SESSION_REQUESTS]
+        system = _message("system", text("tools", 20 * SESSION_BLOCK_BYTES)[: common * SESSION_BLOCK_BYTES])
+        texts = {block: text((number, block), SESSION_BLOCK_BYTES) for step in steps for block in step["blocks"]}
+        requests = []
+        for step in steps:
+            turns = [
+                _message(("user", "assistant")[n % 2], texts[id_]) for n, id_ in enumerate(step["blocks"][common:])
+            ]
+            requests.append(_chat(system, *turns))
+        thinks = [min(step["think"] * THINK_SCALE, LONGEST_THINK_SECONDS) for step in steps]
+        conversations.append(Conversation(tenant, CHAT, requests, thinks))
+    return conversations
+
+
+def _lines(path: Path, most: int) -> list[Json]:
+    with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rt", encoding="utf-8-sig") as file:
+        lines = [json.loads(line) for line in islice(filter(str.strip, file), most)]
+    if not lines:
+        raise ValueError("it is empty")
+    return lines

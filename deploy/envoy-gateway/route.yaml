@@ -113,4 +113,4 @@ spec:
       operation:
         op: add
         path: /load_balancing_policy/policies/0/typed_extension_config/typed_config/consistent_hashing_lb_config
-        value: {hash_balance_factor: 200}
+        value: {hash_balance_factor: 300}

@@ -115,7 +115,7 @@ spec:
         operation: MERGE
         value:
           common_lb_config:
-            consistent_hashing_lb_config: {hash_balance_factor: 200}  # a replica with twice the mean load passes requests on
+            consistent_hashing_lb_config: {hash_balance_factor: 300}  # a replica with twice the mean load passes requests on
           typed_extension_protocol_options:
             envoy.extensions.upstreams.http.v3.HttpProtocolOptions:
               "@type": type.googleapis.com/envoy.extensions.upstreams.http.v3.HttpProtocolOptions

@@ -138,7 +138,7 @@ static_resources:
         cluster_name: vllm
         endpoints: [{lb_endpoints: [{endpoint: {address: {socket_address: {address: vllm, port_value: 8000}}}}]}]  # EDIT
       lb_policy: MAGLEV
-      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 200}, healthy_panic_threshold: {value: 1}}
+      common_lb_config: {consistent_hashing_lb_config: {hash_balance_factor: 300}, healthy_panic_threshold: {value: 1}}
       circuit_breakers: *breakers
       typed_extension_protocol_options:
         envoy.extensions.upstreams.http.v3.HttpProtocolOptions:

@@ -29,6 +29,8 @@ class Admission(Struct, frozen=True):
     set_headers: dict[str, str]
     path_id: str | None
     """What stands for {id} in the endpoint's path."""
+    conversation: str | None
+    """The session id in the headers. Unlike x-cache-session, the others leave the scope alone."""
 
 
 def admit(request: Request, endpoint: Endpoint, identity: Identity, models: Access, settings: Settings) -> Admission:
@@ -44,7 +46,8 @@ def admit(request: Request, endpoint: Endpoint, identity: Identity, models: Acce
         if not wishes.store and not endpoint.carries_kv_params:
             raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
     path_id = endpoint.id_in(request.path, settings.path_prefix)
-    return Admission(settings, endpoint, identity, models, scope, wishes, size, remove, headers, path_id)
+    conversation = wishes.session or request.text("x-session-id") or request.text("x-claude-code-session-id")
+    return Admission(settings, endpoint, identity, models, scope, wishes, size, remove, headers, path_id, conversation)
 
 
 def _check_caller(identity: Identity) -> None:

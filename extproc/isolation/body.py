@@ -1,6 +1,7 @@
 """A request's JSON object. It means what json.loads makes of its bytes, because that is vLLM's parser.
 
-Rules reach a member only through `get`, which always gives it parsed. To change one, they assign it.
+Rules reach a member through `get`, which gives it parsed, and assign it to change it. `outline` and `start` are for a
+rule that only looks.
 """
 
 import json
@@ -12,6 +13,10 @@ import msgspec
 from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_split_each = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
+_OUTLINE_BYTES = 32 * 1024  # below this, it is quicker to parse it all
+_OPENS_WITH_PARTS = re.compile(rb'.{0,64}"content":\s*\[', re.DOTALL)
+_DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
 FIRST_IDS = 2048
 _IDS = re.compile(rb"\[(?:\s*\d+,){%d}" % FIRST_IDS)
@@ -42,8 +47,12 @@ class Body:
     def get(self, name: str) -> Any:
         return self._members.get(name)
 
+    def outline(self, name: str) -> Any:
+        """Like `get`, but where a message's content is a string, it may be left for `parsed` to read."""
+        return self.get(name)
+
     def start(self, name: str) -> Any:
-        """Like `get`, but a list of token ids may end after the first FIRST_IDS."""
+        """Like `outline`, but a list of token ids may end after the first FIRST_IDS."""
         return self.get(name)
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -68,12 +77,13 @@ class LazyBody(Body):
 
     def __init__(self, content: bytes) -> None:
         self._parsed: dict[str, Any] = {}
+        self._outlines: dict[str, Any] = {}
         try:
             # msgspec checks neither the encoding nor the integers of what it only copies.
             if not content.isascii():
                 content.decode()
-            for number, byte in enumerate(content[::_DIGIT_BLOCK]):
-                if 48 <= byte <= 57 and content[number * _DIGIT_BLOCK : (number + 1) * _DIGIT_BLOCK].isdigit():
+            for digit in _DIGIT.finditer(content[::_DIGIT_BLOCK]):
+                if content[digit.start() * _DIGIT_BLOCK : digit.end() * _DIGIT_BLOCK].isdigit():
                     raise Unusual
             self._members = _split(content)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -83,20 +93,45 @@ class LazyBody(Body):
         if not isinstance(member := self._members.get(name), msgspec.Raw):
             return member
         if name not in self._parsed:
-            try:
-                self._parsed[name] = msgspec.json.decode(member)
-            except (msgspec.DecodeError, RecursionError):
-                raise Unusual from None
+            self._parsed[name] = parsed(member)
         return self._parsed[name]
+
+    def outline(self, name: str) -> Any:
+        member = self._members.get(name)
+        if not isinstance(member, msgspec.Raw) or len(member) < _OUTLINE_BYTES or name in self._parsed:
+            return self.get(name)
+        if name not in self._outlines:
+            self._outlines[name] = _outline(member) or self.get(name)
+        return self._outlines[name]
 
     def start(self, name: str) -> Any:
         member = self._members.get(name)
         if isinstance(member, msgspec.Raw) and (ids := _IDS.match(memoryview(member))):
             return msgspec.json.decode(ids[0][:-1] + b"]")
-        return self.get(name)
+        return self.outline(name)
 
     def encode(self) -> bytes:
         try:
             return msgspec.json.encode(self._members)
         except RecursionError:
             raise Unusual from None
+
+
+def parsed(value: object) -> Any:
+    try:
+        return msgspec.json.decode(value) if isinstance(value, msgspec.Raw) else value
+    except (msgspec.DecodeError, RecursionError):
+        raise Unusual from None
+
+
+def _outline(member: msgspec.Raw) -> list[dict[str, Any]] | None:
+    """None where it is no list of messages, or where their parts would have to be read twice."""
+    try:
+        messages: list[dict[str, Any]] = [] if _OPENS_WITH_PARTS.match(memoryview(member)) else _split_each(member)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+    for message in messages:
+        for name, value in message.items():
+            if name != "content" or memoryview(value)[0] != ord('"'):
+                message[name] = parsed(value)
+    return messages or None

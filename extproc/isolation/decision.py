@@ -10,6 +10,23 @@ from extproc.isolation.salt import Secret
 from extproc.isolation.scope import Scope
 
 
+class Opening(Struct, frozen=True):
+    """Two names for a conversation that is still shorter than its system prompt."""
+
+    head: str
+    """By the first 2 KiB, which it may share with others."""
+    first_turn: str
+
+
+class Starts(Struct, frozen=True):
+    """The names that a conversation could have, shortest start first."""
+
+    names: list[str]
+    last_piece: int | None
+    """Its size, or None where the prompt goes on past the last name."""
+    opening: Opening | None = None
+
+
 class Draft(Struct):
     """A request on its way through the rules."""
 
@@ -22,6 +39,8 @@ class Draft(Struct):
     marker: dict[str, str | bool] = {}
     dropped: set[str] = set()
     unscoped_media: int = 0
+    stores_response: bool = False
+    starts: Starts | None = None
 
     @property
     def keep_out(self) -> bool:
@@ -42,6 +61,8 @@ class Decision(Struct, frozen=True):
     """What the gates look for, and what Envoy may log."""
     dropped: Sequence[str]
     unscoped_media: int = 0
+    starts: Starts | None = None
+    """Where the worker may choose another name for the conversation."""
 
     def __repr__(self) -> str:
         return "Decision(...)"

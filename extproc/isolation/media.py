@@ -23,8 +23,8 @@ _UNSCOPED = (
 def scope_media(draft: Draft) -> None:
     found: list[Part] = []
     for name in draft.admission.endpoint.media_fields:
-        if name in draft.body and (in_field := parts.candidates(value := draft.body.get(name))):
-            found += in_field
+        if name in draft.body and parts.candidates(draft.body.outline(name)):
+            found += parts.candidates(value := draft.body.get(name))
             draft.body[name] = value
     if not found:
         return

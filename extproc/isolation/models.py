@@ -35,7 +35,7 @@ def check_part_types(draft: Draft) -> None:
     """In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says."""
     if not draft.admission.endpoint.picks_adapter_by_part:
         return
-    for kind in _part_types(draft.body.get("messages")):
+    for kind in _part_types(draft.body.outline("messages")):
         name = kind.removeprefix("input_") if kind.startswith("input_") else kind.partition("_")[0]
         if name not in _STANDARD_PARTS and not allows(draft.admission.models, name):
             raise Refusal(400, "unknown_part", "A content part has a type that vLLM doesn't know. Remove that part.")

@@ -82,6 +82,7 @@ RULES: Sequence[Callable[[Draft], None]] = (
     models.check_part_types,
     _salt,
     _steer_connectors,
+    responses.settle_store,
     affinity.name_conversation,  # while the media are still as they were sent
     media.scope_media,
     responses.guard_store,
@@ -107,5 +108,11 @@ def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
     if admission.identity.policy.audit:
         marker["audit"] = True
     return Decision(
-        content, draft.headers, admission.remove_headers, marker, sorted(draft.dropped), draft.unscoped_media
+        content,
+        draft.headers,
+        admission.remove_headers,
+        marker,
+        sorted(draft.dropped),
+        draft.unscoped_media,
+        draft.starts,
     )

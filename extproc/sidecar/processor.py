@@ -9,6 +9,7 @@ from typing import Protocol
 from extproc.isolation import endpoints, model_list
 from extproc.isolation.admission import NO_BODY, Admission, admit, check_size
 from extproc.isolation.catalog import Catalog, access_of
+from extproc.isolation.crowds import Crowds
 from extproc.isolation.decision import Answer, Decision
 from extproc.isolation.identity import Tenants, identify
 from extproc.isolation.refusal import Refusal
@@ -57,6 +58,7 @@ class Processor:
     uploads: Uploads
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
+    crowds: Crowds = field(default_factory=Crowds)
     knowledge: Knowledge = field(init=False)
     """Set before the first call, and replaced whenever it changes."""
 
@@ -75,7 +77,9 @@ class Processor:
             if call.shadow:  # a dry run gets no marker, no salt and no key
                 reply = messages.answer_reply(Answer(b"{}"), admission.identity)
             else:
-                reply = messages.decision_reply(decision, self.engine_key)
+                reply = messages.decision_reply(
+                    self.crowds.rename(decision, admission.identity.tenant), self.engine_key
+                )
             self.journal.admitted(call, admission, decision)
             return reply
         except Refusal as error:

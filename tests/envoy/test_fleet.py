@@ -190,3 +190,11 @@ def test_a_tenant_whose_requests_fail_ejects_no_replica(fleet):
     before = places(fleet, 20, who="globex")
     assert {fleet.post(body={"prompt": str(n)}, headers={"x-fail": "1"}).status_code for n in range(100)} == {500}
     assert places(fleet, 20, who="globex") == before
+
+
+def test_one_hot_prompt_spreads_and_questions_on_a_document_stay_together(fleet):
+    assert len({reached(fleet, body={"prompt": "The same each time."}) for _ in range(40)}) > 1
+    for number in range(4):
+        system = {"role": "system", "content": f"Document {number}. " * 1000}
+        bodies = [{"messages": [system, {"role": "user", "content": f"Question {n}?"}]} for n in range(5)]
+        assert len({reached(fleet, "/v1/chat/completions", body) for body in bodies}) == 1

@@ -1,13 +1,15 @@
 import json
+import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.isolation.body import LazyBody
+from extproc.isolation.crowds import WINDOW, Crowds
 from extproc.isolation.endpoints import ENDPOINTS
 from extproc.isolation.identity import Policy, Tenants
-from extproc.isolation.rules import decide
+from extproc.isolation.rules import apply, decide
 from tests.unit.rules import SECRET, TENANTS, admission
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
@@ -63,29 +65,113 @@ def test_conversations_models_and_scopes_have_different_names():
         affinity(FIRST, headers={"x-cache-session": "s"}),
         affinity(FIRST | {"model": "n"}),
         affinity(chat(said("user", "Be brief.Hello"))),
-        affinity(chat(said("system", "Be brief.Hello"))),
-        *(affinity(chat(said("system", "x" * 20_000 + end), said("user", "Hello"))) for end in "ab"),
+        *(affinity(chat(said("system", start + "x" * 20_000), said("user", "Hello"))) for start in "ab"),
         *(affinity(chat(said("user", [image(data), text("What?")]))) for data in ("data:,a", "data:,b", "http://a")),
     ]
     assert len(set(names) - {None}) == len(names)
 
 
-@pytest.mark.parametrize(
-    ("filler", "same"), [("x" * 8192, True), ("é" * 4096, True), ("x" * 8191, False)], ids=["ascii", "wide", "short"]
-)
-def test_only_the_first_8_kib_of_the_first_turn_count(filler, same):
-    one, two = (affinity(chat(said("user", [text(filler), text(question)]))) for question in ("A?", "B?"))
-    assert (one == two) == same
+def filler(name, size):
+    return (f"{name} " * size)[:size]
 
 
-def test_claude_codes_tasks_in_one_repository_have_different_names():
-    notes = text("<system-reminder>" + "x" * 12_000)
-    assert (
-        len(
-            {affinity(chat(said("user", [notes, *task])), MESSAGES) for task in ([text("A")], [text("B")], [])} - {None}
-        )
-        == 3
+class Worker:
+    """Names requests as a worker does, with its table."""
+
+    def __init__(self):
+        self.crowds = Crowds()
+
+    def __call__(self, document, path=CHAT, who="acme", **how):
+        decision = decide(json.dumps(document).encode(), admission(path, who, **how), SECRET)
+        return self.crowds.rename(decision, who).set_headers.get("x-saltgate-affinity")
+
+
+def dialogue(number, turn, size=300):
+    return [said(("user", "assistant")[n % 2], filler((number, n), size)) for n in range(2 * turn + 1)]
+
+
+EXAMPLE = [said(role, filler(role, 3000)) for role in ("system", "user", "assistant")]
+NOTES = text("<system-reminder>" + "x" * 12_000)
+SHAPES = {
+    "a document as the system prompt": lambda n, turn: chat(said("system", filler(n, 20_000)), said("user", str(turn))),
+    "a document in the turn": lambda n, turn: chat(said("user", filler(n, 20_000) + str(turn))),
+    "a document after common instructions": lambda n, turn: chat(
+        said("system", filler("rules", 5000) + filler(n, 20_000)), said("user", str(turn))
+    ),
+    "notes that change": lambda n, turn: chat(said("system", filler(n, 4000) + str(turn)), *dialogue(n, turn)),
+    "a worked example": lambda n, turn: chat(*EXAMPLE, *dialogue(n, turn)),
+    "a history that slides": lambda n, turn: chat(said("system", filler(n, 8000)), *dialogue(n, turn)[-3:]),
+    "long sessions with a clock": lambda n, turn: chat(
+        said("system", filler("rules", 5000) + str(turn)), *dialogue(n, turn + 3, 1000)
+    ),
+    "tasks in one repository": lambda n, turn: chat(said("user", [NOTES, text(str(n))]), *dialogue(n, turn)[1:]),
+    "a growing prompt": lambda n, turn: {"prompt": filler(n, 2100 + 100 * turn)},
+}
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_once_a_worker_is_warm_each_conversation_has_one_name_of_its_own(shape):
+    worker, path = Worker(), "/v1/completions" if shape == "a growing prompt" else CHAT
+    for number in range(20):
+        worker(SHAPES[shape](f"earlier {number}", 0), path)
+    names = [{worker(SHAPES[shape](number, turn), path) for turn in range(5)} for number in range(5)]
+    assert [len(own) for own in names] == [1] * 5
+    assert len(set.union(*names) - {None}) == 5
+
+
+def test_a_prompt_that_grows_in_small_steps_is_not_taken_for_a_crowd():
+    worker = Worker()
+    assert len({worker({"prompt": filler("a", size)}, "/v1/completions") for size in range(2100, 9000, 50)}) == 1
+
+
+def test_a_hot_prompt_goes_anywhere():
+    worker = Worker()
+    assert [worker(FIRST) for _ in range(10)] == [affinity(FIRST)] * 5 + [None] * 5
+
+
+def test_what_another_scope_sends_changes_no_name():
+    def names(others):
+        worker, ours = Worker(), []
+        for number in range(700):
+            worker(others(number), who="globex")
+            ours.append(worker(SHAPES["a worked example"](number // 3, number % 3)))
+        return ours
+
+    assert names(lambda number: SHAPES["a worked example"](number, 0)) == names(
+        lambda number: chat(*dialogue(number, 0))
     )
+
+
+def test_a_flood_neither_grows_the_table_nor_pushes_another_tenant_out():
+    worker, shape = Worker(), SHAPES["a worked example"]
+    before = [worker(shape(number, 0)) for number in range(40)][-1]
+    for number in range(3 * WINDOW):
+        worker(chat(*dialogue(number, 1)), who="globex")
+    assert len(worker.crowds._starts) < 2 * WINDOW
+    assert worker(shape(39, 1)) == before != affinity(shape(39, 1))
+
+
+def test_audit_tenants_and_stored_responses_get_the_same_name_from_every_worker():
+    known = Tenants({"acme": Policy(audit=True)}, TENANTS.keys)
+    for how in ({"known": known}, {"path": RESPONSES, "open": "stored_responses"}):
+        busy, bodies = Worker(), [{"input": [*EXAMPLE, *dialogue(number, 0)]} for number in range(20)]
+        assert [busy(body, **how) for body in bodies] == [Worker()(body, **how) for body in bodies]
+
+
+@pytest.mark.parametrize("header", ["x-cache-session", "x-session-id", "x-claude-code-session-id", None])
+def test_a_session_id_names_the_conversation(header):
+    def named(session, words):
+        body = chat(said("user", words), **({} if header else {"session_id": session}))
+        return affinity(body, headers={header: session} if header else {})
+
+    assert named("one", "a") == named("one", "b") != named("two", "a")
+
+
+def test_a_long_chat_is_read_in_outline_and_named_as_if_read_whole():
+    document = chat(*dialogue(0, 30, 4000))
+    body = LazyBody(json.dumps(document).encode())
+    assert apply(body, admission(), SECRET).set_headers["x-saltgate-affinity"] == affinity(document | {"a": math.nan})
+    assert "messages" not in body._parsed
 
 
 def test_an_images_moving_cache_mark_and_our_own_uuid_dont_count():

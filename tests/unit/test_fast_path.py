@@ -1,10 +1,11 @@
 import json
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.isolation import rules
+from extproc.isolation import body, rules
 from extproc.isolation.refusal import Refusal
 from tests.unit.agreement import ADMISSIONS, took_fast_path
 from tests.unit.bodies import FAST, FOR_THE_REFERENCE, NOT_JSON, bodies, documents, encoded, scalars, spelled
@@ -40,6 +41,19 @@ def test_the_fast_path_passes_nothing_that_vllm_could_not_parse(content):
     assert not took_fast_path(content, admission())
     with pytest.raises(Refusal, match="not_json"):
         rules.decide(content, admission(), SECRET)
+
+
+@given(encoded(documents(scalars).flatmap(spelled), ["utf-8"]), admissions)
+def test_an_outline_agrees_too(content, admitted):
+    with patch.object(body, "_OUTLINE_BYTES", 0):
+        assert took_fast_path(content, admitted)
+
+
+def test_media_at_the_end_of_a_long_chat_are_scoped():
+    image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,a"}, "uuid": "mine"}]}
+    content = json.dumps({"messages": [{"role": "user", "content": "x" * 40_000}, image]}).encode()
+    assert took_fast_path(content, admission())
+    assert b"mine" not in rules.decide(content, admission(), SECRET).body
 
 
 def test_a_member_that_no_rule_changes_keeps_its_bytes():

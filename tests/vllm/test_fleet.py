@@ -24,8 +24,7 @@ def replicas(vllm_url, second_vllm_url):
 @pytest.fixture
 def fleet(own, replicas):
     upstreams, config = [Upstream.parse(url) for url in replicas], EnvoyConfig()
-    config.set_upstream(upstreams[0])
-    config.point("vllm", [Address(upstream.url.host, upstream.port) for upstream in upstreams])
+    config.set_upstream(*upstreams)
     own.start_sidecar()
     own.start_envoy(config, Address("127.0.0.1", free_port()))
     own.client = own.new_client(timeout=300)
@@ -57,7 +56,20 @@ def test_every_later_turn_hits_and_both_replicas_are_used(fleet, replicas, path)
         assert cached[0] < BLOCK
         assert all(cached[turn] >= turn * 2 * BLOCK for turn in range(1, TURNS)), cached
         served = [prompt_tokens(url) - start for url, start in zip(replicas, before, strict=True)]
-        if number >= CONVERSATIONS and all(served):
+        if number >= CONVERSATIONS and min(served) > 4 * BLOCK:
             break
     print(f"  prompt tokens on each replica: {served}")
-    assert all(served)
+    assert min(served) > 4 * BLOCK  # more than Envoy's checks send
+
+
+def test_later_questions_on_a_document_in_the_system_prompt_hit(fleet, replicas):
+    model = httpx.get(f"{replicas[0]}/v1/models", trust_env=False, timeout=60).json()["data"][0]["id"]
+    for number in range(3):
+        document = f"{secrets.token_hex(8)} " + "The supplier delivers within thirty days of each order. " * 60
+        cached = []
+        for question in ("Who delivers?", "By when?", "After what?", "How often?"):
+            messages = [{"role": "system", "content": document}, {"role": "user", "content": question}]
+            response = fleet.post(CHAT, {"model": model, "messages": messages, "max_tokens": 1})
+            cached.append(COUNTS[CHAT](response.json()["usage"]))
+        print(f"\n  document {number}: {cached} cached")
+        assert cached[0] < BLOCK and min(cached[1:]) >= 4 * BLOCK
