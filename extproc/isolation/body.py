@@ -1,7 +1,7 @@
 """A request's JSON object. It means what json.loads makes of its bytes, because that is vLLM's parser.
 
-Rules reach a member through `get`, which gives it parsed, and assign it to change it. `outline` and `start` are for a
-rule that only looks.
+Rules reach a member through `get`, which gives it parsed, and assign it to change it. `plain_chat` and `start` are for
+a rule that only looks.
 """
 
 import json
@@ -13,14 +13,26 @@ import msgspec
 from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_split_each = msgspec.json.Decoder(list[dict[str, msgspec.Raw]]).decode
-_OUTLINE_BYTES = 32 * 1024  # below this, it is quicker to parse it all
+_PLAIN_BYTES = 8192  # below this, it is as quick to parse it all
 _OPENS_WITH_PARTS = re.compile(rb'.{0,64}"content":\s*\[', re.DOTALL)
 _DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
 FIRST_IDS = 2048
 _IDS = re.compile(rb"\[(?:\s*\d+,){%d}" % FIRST_IDS)
 _TOO_DEEP = (400, "too_deep", "The body is nested too deeply. Keep it within 200 levels.")
+
+
+class PlainMessage(msgspec.Struct, forbid_unknown_fields=True):
+    """A message with no field in which vLLM looks for parts, if its content is a string. `parsed` reads that."""
+
+    role: str
+    content: msgspec.Raw
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: msgspec.Raw = msgspec.Raw()
+
+
+_read_plain_chat = msgspec.json.Decoder(list[PlainMessage]).decode
 
 
 class Body:
@@ -47,12 +59,12 @@ class Body:
     def get(self, name: str) -> Any:
         return self._members.get(name)
 
-    def outline(self, name: str) -> Any:
-        """Like `get`, but where a message's content is a string, it may be left for `parsed` to read."""
-        return self.get(name)
+    def plain_chat(self, name: str) -> list[PlainMessage] | None:
+        """The member's messages, where that is quicker than `get` and none of them has parts."""
+        return None
 
     def start(self, name: str) -> Any:
-        """Like `outline`, but a list of token ids may end after the first FIRST_IDS."""
+        """Like `get`, but it may give a plain chat, and a list of token ids may end after the first FIRST_IDS."""
         return self.get(name)
 
     def __setitem__(self, name: str, value: object) -> None:
@@ -77,7 +89,7 @@ class LazyBody(Body):
 
     def __init__(self, content: bytes) -> None:
         self._parsed: dict[str, Any] = {}
-        self._outlines: dict[str, Any] = {}
+        self._plain_chats: dict[str, list[PlainMessage] | None] = {}
         try:
             # msgspec checks neither the encoding nor the integers of what it only copies.
             if not content.isascii():
@@ -96,19 +108,19 @@ class LazyBody(Body):
             self._parsed[name] = parsed(member)
         return self._parsed[name]
 
-    def outline(self, name: str) -> Any:
+    def plain_chat(self, name: str) -> list[PlainMessage] | None:
         member = self._members.get(name)
-        if not isinstance(member, msgspec.Raw) or len(member) < _OUTLINE_BYTES or name in self._parsed:
-            return self.get(name)
-        if name not in self._outlines:
-            self._outlines[name] = _outline(member) or self.get(name)
-        return self._outlines[name]
+        if not isinstance(member, msgspec.Raw) or len(member) < _PLAIN_BYTES:
+            return None
+        if name not in self._plain_chats:
+            self._plain_chats[name] = _plain_chat(member)
+        return self._plain_chats[name]
 
     def start(self, name: str) -> Any:
         member = self._members.get(name)
         if isinstance(member, msgspec.Raw) and (ids := _IDS.match(memoryview(member))):
             return msgspec.json.decode(ids[0][:-1] + b"]")
-        return self.outline(name)
+        return self.plain_chat(name) or self.get(name)
 
     def encode(self) -> bytes:
         try:
@@ -124,14 +136,11 @@ def parsed(value: object) -> Any:
         raise Unusual from None
 
 
-def _outline(member: msgspec.Raw) -> list[dict[str, Any]] | None:
-    """None where it is no list of messages, or where their parts would have to be read twice."""
+def _plain_chat(member: msgspec.Raw) -> list[PlainMessage] | None:
+    if _OPENS_WITH_PARTS.match(memoryview(member)):  # this spares a pass over a chat that will be parsed anyway
+        return None
     try:
-        messages: list[dict[str, Any]] = [] if _OPENS_WITH_PARTS.match(memoryview(member)) else _split_each(member)
+        messages = _read_plain_chat(member)
     except (msgspec.DecodeError, RecursionError):
         return None
-    for message in messages:
-        for name, value in message.items():
-            if name != "content" or memoryview(value)[0] != ord('"'):
-                message[name] = parsed(value)
-    return messages or None
+    return messages if all(memoryview(message.content)[0] in b'"n' for message in messages) else None  # or null

@@ -23,8 +23,10 @@ _UNSCOPED = (
 def scope_media(draft: Draft) -> None:
     found: list[Part] = []
     for name in draft.admission.endpoint.media_fields:
-        if name in draft.body and parts.candidates(draft.body.outline(name)):
-            found += parts.candidates(value := draft.body.get(name))
+        if name not in draft.body or draft.body.plain_chat(name):
+            continue
+        if in_field := parts.candidates(value := draft.body.get(name)):
+            found += in_field
             draft.body[name] = value
     if not found:
         return

@@ -33,9 +33,9 @@ def no_such_model(access: Access) -> Refusal:
 
 def check_part_types(draft: Draft) -> None:
     """In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says."""
-    if not draft.admission.endpoint.picks_adapter_by_part:
+    if not draft.admission.endpoint.picks_adapter_by_part or draft.body.plain_chat("messages"):
         return
-    for kind in _part_types(draft.body.outline("messages")):
+    for kind in _part_types(draft.body.get("messages")):
         name = kind.removeprefix("input_") if kind.startswith("input_") else kind.partition("_")[0]
         if name not in _STANDARD_PARTS and not allows(draft.admission.models, name):
             raise Refusal(400, "unknown_part", "A content part has a type that vLLM doesn't know. Remove that part.")

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from extproc.isolation.body import FIRST_IDS, Body, parsed
+from extproc.isolation.body import FIRST_IDS, Body, PlainMessage, parsed
 
 PIECE_BYTES = 2048
 _MOST_PIECES = 64
-_HISTORY_BYTES = 32 * 1024  # enough for worked examples after the first turn
+_HISTORY_BYTES = 16 * 1024  # enough for worked examples after the first turn
 _BILLING_LINE = "x-anthropic-billing-header"  # Claude Code changes it in each request, and vLLM leaves it out
 
 
@@ -52,11 +52,13 @@ def _messages(body: Body, fields: tuple[str, ...]) -> Iterator[tuple[object, obj
     value = next((value for name in fields if name in body and (value := body.start(name)) is not None), None)
     if isinstance(value, list) and value and isinstance(value[0], list):  # a batch goes where its first member would
         value = value[0]
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
+    if not (isinstance(value, list) and value and isinstance(value[0], dict | PlainMessage)):
         yield "user", value
         return
     for message in value:
-        if isinstance(message, dict):
+        if isinstance(message, PlainMessage):
+            yield message.role, parsed(message.content)
+        elif isinstance(message, dict):
             yield message.get("role"), message.get("content", message.get("output"))
 
 
@@ -66,9 +68,11 @@ def _may_have_more_ids(content: object) -> bool:
 
 def _text(content: object, most: int) -> bytes:
     """Of each text part, of all the values of any other part, and of token ids. It stops soon after `most` bytes."""
+    if isinstance(content, str) and not content.startswith(_BILLING_LINE):
+        return content[:most].encode(errors="replace")
     text, pending = "", [content]
     while pending and len(text) < most:
-        value = parsed(pending.pop())
+        value = pending.pop()
         if isinstance(value, str):
             text += value.partition("\n")[2][:most] if value.startswith(_BILLING_LINE) else value[:most]
         elif isinstance(value, dict):

@@ -167,7 +167,7 @@ def test_a_session_id_names_the_conversation(header):
     assert named("one", "a") == named("one", "b") != named("two", "a")
 
 
-def test_a_long_chat_is_read_in_outline_and_named_as_if_read_whole():
+def test_a_long_chat_is_not_parsed_whole_and_is_named_as_if_it_were():
     document = chat(*dialogue(0, 30, 4000))
     body = LazyBody(json.dumps(document).encode())
     assert apply(body, admission(), SECRET).set_headers["x-saltgate-affinity"] == affinity(document | {"a": math.nan})

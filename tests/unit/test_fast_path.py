@@ -44,8 +44,8 @@ def test_the_fast_path_passes_nothing_that_vllm_could_not_parse(content):
 
 
 @given(encoded(documents(scalars).flatmap(spelled), ["utf-8"]), admissions)
-def test_an_outline_agrees_too(content, admitted):
-    with patch.object(body, "_OUTLINE_BYTES", 0):
+def test_reading_a_plain_chat_agrees_too(content, admitted):
+    with patch.object(body, "_PLAIN_BYTES", 0):
         assert took_fast_path(content, admitted)
 
 

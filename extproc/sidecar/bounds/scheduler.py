@@ -19,6 +19,7 @@ from extproc.sidecar.bounds.queue import AskForTime, FairQueue, Turn
 _MIB = 2**20
 _TRIVIAL_BYTES = 4096  # the worst body of this size costs about as much as its gRPC call
 _TRIVIAL_SECONDS = 0.0005
+_BRIEF_SECONDS = 0.003  # after such a job, one round of the loop is pause enough
 _SHORT_BYTES = 32 * 1024  # the worst body of this size is done long before the alarm
 _LOOP_SECONDS = 0.03
 _CPU_SECONDS = ((2 * _MIB, 1), (8 * _MIB, 2), (MAX_BODY_BYTES, 3))
@@ -58,10 +59,12 @@ class Scheduler:
         except (Unusual, TooSlow):
             return None
         finally:
+            # A pause lets other requests through, each of which needs several rounds of the loop.
             if (seconds := perf_counter() - started) < _TRIVIAL_SECONDS:
                 self._loop_queue.end(turn)
-            else:  # a pause lets other requests through, each of which needs several rounds of the loop
-                asyncio.get_running_loop().call_later(seconds / 2, self._loop_queue.end, turn)
+            else:
+                pause = seconds / 2 if seconds > _BRIEF_SECONDS else 0
+                asyncio.get_running_loop().call_later(pause, self._loop_queue.end, turn)
 
     async def _in_a_helper(self, turn: Turn, job: list[Any]) -> Decision:
         helper = self._idle.pop()
