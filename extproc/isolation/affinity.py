@@ -53,8 +53,7 @@ def _clients_name(draft: Draft) -> str | None:
 def _chain(seed: bytes, pieces: list[bytes]) -> list[str]:
     names, running = [], hashlib.sha256(seed)
     for piece in pieces:
-        running.update(piece)
-        running.update(b"\xff")  # no text has this byte
+        running.update(piece + b"\xff")  # no text has this byte
         names.append(running.hexdigest()[: 2 * _NAME_BYTES])
     return names
 

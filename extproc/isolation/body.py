@@ -13,7 +13,7 @@ import msgspec
 from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-_PLAIN_BYTES = 8192  # below this, it is as quick to parse it all
+_PLAIN_BYTES = 32 * 1024  # below this, it is as quick to parse it all
 _OPENS_WITH_PARTS = re.compile(rb'.{0,64}"content":\s*\[', re.DOTALL)
 _DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size

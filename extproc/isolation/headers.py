@@ -4,6 +4,7 @@ They are listed by family, so that a router's next header is closed before we ha
 """
 
 import re
+from functools import lru_cache
 
 from extproc.isolation.identity import KEY_HEADERS
 
@@ -21,6 +22,7 @@ _TWINS = {"x-vllm-priority": "priority", "x-session-id": "session_id"}
 """vLLM reads these in place of a field of the body, so they go where that field is dropped."""
 
 
+@lru_cache(512)
 def is_removed(name: str, dropped_fields: frozenset[str]) -> bool:
     return (
         name in _CREDENTIALS

@@ -49,19 +49,10 @@ def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
     _mark(reply, decision.marker)
-    if decision.body is None:
-        return reply.SerializeToString()
-    _set(mutation, {"content-length": str(len(decision.body))})
-    return b"".join((reply.SerializeToString(), _body_frame(len(decision.body)), decision.body))
-
-
-def _body_frame(size: int) -> bytes:
-    """What precedes a body on the wire. protobuf merges joined messages, which spares three copies of the body."""
-    frame = b""
-    for tag in b"\x0a\x1a\x0a\x1a":  # of the fields body, body_mutation, response and request_body
-        rest = size + len(frame)  # as a varint of four bytes, which holds up to 256 MiB
-        frame = bytes((tag, rest & 127 | 128, rest >> 7 & 127 | 128, rest >> 14 & 127 | 128, rest >> 21)) + frame
-    return frame
+    if decision.body is not None:
+        _set(mutation, {"content-length": str(len(decision.body))})
+        response.body_mutation.body = decision.body
+    return reply.SerializeToString()
 
 
 def refusal_reply(refusal: Refusal, for_anthropic: bool, identity: Identity | None) -> bytes:

@@ -73,6 +73,10 @@ class FairQueue:
         if tenant not in self._accounts:
             self._accounts[tenant] = _Account()
         turn, account = Turn(tenant, cost, size), self._accounts[tenant]
+        if not self._in_line and not account.jobs and cost <= self._free_room and size <= self._free_size:
+            turn.began = monotonic()  # as _settle would have it, but nearly every request comes this way
+            self._count(turn, +1)
+            return turn
         account.waiting.append(turn)
         self._in_line[tenant] = account
         self._count(turn, +1)
@@ -125,7 +129,9 @@ class FairQueue:
         self._hand_out()
 
     def _hand_out(self) -> None:
-        while ready := [account for account in self._in_line.values() if self._is_within_share(account)]:
+        while self._in_line and (
+            ready := [account for account in self._in_line.values() if self._is_within_share(account)]
+        ):
             turn = min(ready, key=lambda account: account.rank).waiting[0]
             if turn.cost > self._free_room:
                 return
