@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST_ENVOY := 1.36.4
 PYTEST := $(BIN)/pytest -q -n 5 --dist worksteal
+PLUGIN_TESTS := VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest -q --confcutdir tests/plugin tests/plugin
 
-.PHONY: run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
+.PHONY: test-plugin run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
 
 run: .venv/has-up  ## the gateway with a short demo, on port 8443 or SALTGATE_PORT; UPSTREAM='URL URL' names real vLLM replicas
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -44,8 +45,12 @@ test-truth: .venv/has-dev  ## check's verdicts against a real Envoy; CONFIGS=num
 examples: .venv/has-dev  ## brings envoy/examples up to date with a new requirement
 	for file in envoy/examples/*.yaml; do $(BIN)/saltgate patch $$file --cluster vllm --diff | patch --silent $$file; done
 
+test-plugin: .venv-vllm/installed .venv-plugin/installed  ## the vLLM plugin on the functions of vLLM 0.32 and 0.36
+	PYTHONPATH=vllm-plugin:.venv-plugin/tools $(PLUGIN_TESTS)
+	PYTHONPATH=vllm-plugin:.venv-plugin/tools:.venv-plugin/vllm $(PLUGIN_TESTS)
+
 test-vllm: .venv/has-dev $(if $(VLLM_URL),,.venv-lmcache/installed)  ## on a real vLLM; VLLM_URL and VLLM_VISION_URL name running ones
-	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet and not adapters$(if $(VLLM_VISION_URL),, and not vision)')
+	$(BIN)/pytest -v -s tests/vllm $(if $(VLLM_URL),-k 'not connector and not fleet and not adapters and not plugin$(if $(VLLM_VISION_URL),, and not vision)')
 
 bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LITELLM=1 adds LiteLLM's proxy, AGAINST=COMMIT that commit
 	$(BIN)/python -m bench.speed $(if $(LITELLM),--litellm .venv-litellm/bin/litellm) $(if $(AGAINST),--against '$(AGAINST)')
@@ -77,6 +82,9 @@ $(BIN)/pip:
 
 .venv-lmcache/installed: tests/vllm/install-lmcache.sh .venv-vllm/installed
 	tests/vllm/install-lmcache.sh $(BIN)/uv .venv-vllm .venv-lmcache
+
+.venv-plugin/installed: tests/plugin/install.sh | .venv/has-dev
+	tests/plugin/install.sh $(BIN)/uv .venv-plugin
 
 .venv-litellm/installed: | .venv/has-dev
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-litellm

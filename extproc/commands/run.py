@@ -218,6 +218,7 @@ def up(
 @option("--store-responses", is_flag=True, help="Keep Responses in memory, as vLLM does with its store on.")
 @option("--model", default="stand-in", help="The name of its base model.")
 @option("--adapter", "adapters", metavar="NAME", multiple=True, help="A LoRA adapter to imitate. It can be repeated.")
+@option("--public-prompts", type=FILE, help="The vLLM plugin's file of prompts whose cache all scopes share.")
 def stand_in(
     listen: Address,
     external_cache: Path | None,
@@ -226,12 +227,18 @@ def stand_in(
     store_responses: bool,
     model: str,
     adapters: tuple[str, ...],
+    public_prompts: Path | None,
 ) -> None:
     """Run the stand-in engine: no model, only a model of vLLM's caches."""
     with extra("standin"):
         from extproc.local.standin import cache, engine, server
+        from extproc.public_prompts import load
 
     external = cache.ExternalTier(external_cache, require_cache_salt, key_namespace) if external_cache else None
+    public = server.public_tokens(load(public_prompts)) if public_prompts else []
     server.serve(
-        engine.Engine(external=external, stores_responses=store_responses, model=model, adapters=adapters), listen
+        engine.Engine(
+            external=external, stores_responses=store_responses, model=model, adapters=adapters, public=public
+        ),
+        listen,
     )

@@ -8,15 +8,16 @@ from extproc.engine import connector
 from extproc.engine.command import Command
 from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 
+GUARD = "saltgate_vllm.Guard"
+
 
 def connectors(command: Command) -> list[connector.Connector]:
     return [part for each in command.objects("--kv-transfer-config") for part in connector.parse(json.dumps(each))]
 
 
 def check(command: Command) -> list[Finding]:
-    return [
-        finding for judge in (_unread, _prefix_cache, _lesser_caches, _sound_of_videos) for finding in judge(command)
-    ]
+    judges = (_unread, _prefix_cache, _grammars, _lesser_caches, _sound_of_videos)
+    return [finding for judge in judges for finding in judge(command)]
 
 
 def _place(word: str) -> str:
@@ -34,8 +35,9 @@ UNKNOWN_ARGUMENT = rule(
 def _unread(command: Command) -> Iterator[Finding]:
     for blank in command.blanks:
         yield UNKNOWN_ARGUMENT.at(_place(blank), "check can't see what this stands for.")
-    for flag in filter(command.values, ("--config", "--middleware", "--scheduler-cls", "--worker-cls")):
-        yield UNKNOWN_ARGUMENT.at(_place(flag), "check can't see the file or the code that this names.")
+    for flag in ("--config", "--middleware", "--scheduler-cls", "--worker-cls"):
+        if set(command.values(flag)) - {GUARD}:
+            yield UNKNOWN_ARGUMENT.at(_place(flag), "check can't see the file or the code that this names.")
 
 
 KV_EVENTS = rule(
@@ -65,10 +67,24 @@ def _prefix_cache(command: Command) -> Iterator[Finding]:
 
 GRAMMAR_CACHE = rule(
     "grammar-cache",
-    WARNING,
+    ERROR,
     "Tenants share compiled grammars, so a fast reply shows that someone has sent that JSON schema or tool.",
-    "Add --structured-outputs-config.backend guidance, and set VLLM_ENFORCE_STRICT_TOOL_CALLING=0.",
+    f"Install saltgate-vllm, and add --middleware {GUARD}. Or add --structured-outputs-config.backend guidance, "
+    "and set VLLM_ENFORCE_STRICT_TOOL_CALLING=0.",
 )
+
+
+def _grammars(command: Command) -> Iterator[Finding]:
+    """The guard stops vLLM's start unless the plugin is in force. The text may start several servers."""
+    backends = [config.get("backend", "auto") for config in command.objects("--structured-outputs-config")]
+    servers = max(command.words.count("serve"), 1)
+    is_guarded = command.values("--middleware").count(GUARD) >= servers
+    is_scoped = is_guarded and all(name in ("auto", "xgrammar", "guidance", "outlines") for name in backends)
+    has_no_cache = backends.count("guidance") == len(backends) >= servers
+    if not is_scoped and not has_no_cache:
+        yield GRAMMAR_CACHE.at(_place("--structured-outputs-config"))
+
+
 MEDIA_CACHE = rule(
     "media-cache",
     WARNING,
@@ -90,9 +106,6 @@ SUFFIX_CORPUS = rule(
 
 
 def _lesser_caches(command: Command) -> Iterator[Finding]:
-    backends = [each.get("backend") for each in command.objects("--structured-outputs-config")]
-    if not backends or any(each != "guidance" for each in backends):
-        yield GRAMMAR_CACHE.at(_place("--structured-outputs-config"))
     if any(command.variable("VLLM_MEDIA_CACHE")):
         yield MEDIA_CACHE.at(_place("VLLM_MEDIA_CACHE"))
     if not any(command.values("--allowed-media-domains")):

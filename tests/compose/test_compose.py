@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from extproc.local.child import free_port
-from tests.common import ROOT, eventually
+from tests.common import ROOT, eventually, saltgate
 from tests.verify import verify
 from tests.vllm.engine import recommended
 
@@ -188,11 +188,35 @@ def test_scaled_replicas_are_found_by_dns_and_each_conversation_keeps_to_one(dep
     docker("compose", "up", "--detach", "--no-recreate", "--scale", "vllm=1")
 
 
-def test_the_switch_to_vllm_keeps_the_engine_internal():
-    files = ("-f", "docker-compose.yml", "-f", "deploy/compose/vllm.yml")
-    vllm = json.loads(docker("compose", *files, "config", "--format", "json"))["services"]["vllm"]
-    assert vllm["image"].startswith("vllm/vllm-openai")
-    assert (list(vllm["networks"]), "ports" in vllm, "build" in vllm) == (["engine"], False, False)
+WITH_VLLM = ("compose", "-f", "docker-compose.yml", "-f", "deploy/compose/vllm.yml")
+
+
+def test_the_switch_to_vllm_keeps_the_engine_internal_and_guarded():
+    vllm = json.loads(docker(*WITH_VLLM, "config", "--format", "json"))["services"]["vllm"]
+    assert vllm["build"]["args"]["VLLM_IMAGE"].startswith("vllm/vllm-openai")
+    assert (list(vllm["networks"]), "ports" in vllm) == (["engine"], False)
     flags, variables = recommended()  # as tests/vllm reads and runs them
     assert vllm["command"][1:] == ["--port", "8000", *flags]
     assert variables.items() <= vllm["environment"].items()
+    verdict = saltgate("check", ROOT / "envoy/envoy.yaml", "--json", "--vllm-command", json.dumps(vllm["command"]))
+    assert json.loads(verdict.stdout)["findings"] == []
+
+
+def test_the_switch_to_vllm_makes_one_lasting_key_for_envoy_and_the_sidecar(deployment):
+    def keys_in(service):
+        script = "cat /proc/[0-9]*/environ 2>/dev/null | tr '\\0' '\\n' | grep '^VLLM_API_KEY=.' | sort -u"
+        return docker("compose", "exec", "-T", service, "sh", "-c", script)
+
+    try:
+        docker(*WITH_VLLM, "run", "--rm", "key")
+        docker(*WITH_VLLM, "up", "--detach", "--no-deps", "sidecar", "envoy")
+        key = eventually(lambda: keys_in("sidecar"))
+        docker(*WITH_VLLM, "run", "--rm", "key")
+        assert (
+            keys_in("envoy") == key == "VLLM_API_KEY=" + docker("compose", "exec", "-T", "envoy", "cat", "/key/value")
+        )
+        assert len(key) > 64
+    finally:
+        docker(*WITH_VLLM, "rm", "--stop", "--force", "sidecar", "envoy")
+        docker("volume", "rm", f"{PROJECT}_key")
+        docker("compose", "up", "--detach")

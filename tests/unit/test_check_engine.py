@@ -14,6 +14,7 @@ from tests.common import ROOT
 
 SHIPPED = (ROOT / "envoy/envoy.yaml").read_text()
 CLOSED = "vllm serve m --structured-outputs-config.backend guidance --allowed-media-domains none.invalid"
+GUARDED = "vllm serve m --middleware saltgate_vllm.Guard --allowed-media-domains none.invalid"
 LEAKY = '{"kv_connector": "ExampleConnector", "kv_role": "kv_both"}'
 EVENTS = f"{CLOSED} --kv-events-config.enable_kv_cache_events true"
 COMMANDS = [
@@ -23,6 +24,12 @@ COMMANDS = [
         """vllm serve m --structured_outputs_config='{"backend": "guidance"}' --allowed-media-domains a.test b.test""",
     ),
     ("grammar-cache media-urls", "vllm serve m"),
+    ("", GUARDED),
+    ("", f"{GUARDED} --structured-outputs-config.backend xgrammar"),
+    ("grammar-cache", f"{GUARDED} --structured-outputs-config.backend lm-format-enforcer"),
+    ("grammar-cache", f"{GUARDED} & vllm serve other"),
+    ("grammar-cache", f"{CLOSED} & vllm serve other"),
+    ("unknown-argument", f"{GUARDED} --middleware a.b"),
     ("grammar-cache", f"""{CLOSED} --structured-outputs-config '{{"backend": "xgrammar"}}'"""),
     ("media-urls", "vllm serve m --allowed-media-domains --structured-outputs-config.backend guidance"),
     ("audio-in-video", f"""{CLOSED} --mm-processor-kwargs '{{"use_audio_in_video": true}}'"""),
@@ -95,11 +102,13 @@ def test_a_command_that_cannot_be_read_gets_no_verdict(text, cause):
     assert (result.exit_code, cause in result.stderr) == (2, True)
 
 
-def test_a_shared_prefix_cache_fails_and_the_lesser_caches_do_not():
+def test_shared_prefixes_and_grammars_fail_and_the_lesser_caches_do_not():
     leaky = invoke(SHIPPED, "--vllm-command", f"{CLOSED} --kv-transfer-config '{LEAKY}'")
     assert (leaky.exit_code, "error: connector-ignores-salt" in leaky.stdout) == (1, True)
     plain = invoke(SHIPPED, "--vllm-command", "vllm serve m")
-    assert (plain.exit_code, "warning: grammar-cache" in plain.stdout) == (0, True)
+    assert (plain.exit_code, "error: grammar-cache" in plain.stdout) == (1, True)
+    fetching = invoke(SHIPPED, "--vllm-command", "vllm serve m --middleware saltgate_vllm.Guard")
+    assert (fetching.exit_code, "warning: media-urls" in fetching.stdout) == (0, True)
 
 
 def test_the_command_that_the_docs_recommend_has_no_finding():

@@ -17,7 +17,7 @@ LEVELS = {
         header-not-stripped source-not-sent source-not-set unverified-identity
         path-rewrite reroute-after body-change-after marker-route-unused route-settings-ignored
         reroute-before picker-first
-        connector-ignores-salt lmcache-mode key-namespace returns-address audio-in-video
+        connector-ignores-salt lmcache-mode key-namespace returns-address audio-in-video grammar-cache
     """,
     "unproven": """
         dynamic-config unknown-field unknown-filter unknown-gate unknown-source unknown-path unknown-cluster
@@ -26,7 +26,7 @@ LEVELS = {
     "warning": """
         scope-none route-wider shared-namespace closed-route not-loopback
         require-cache-salt unsalted-route lmcache-storage transfer-proxy
-        kv-events weak-hash grammar-cache media-cache media-urls suffix-corpus
+        kv-events weak-hash media-cache media-urls suffix-corpus
         buffer-limit message-timeout response-timeout circuit-breakers no-retry
         response-headers-sent no-health-check cors-after decompressor
         route-by-body reply-headers refusals-wrapped usage-uncounted unused-pinning

@@ -1,10 +1,12 @@
 """A real vLLM on the CPU, from the venv that install.sh makes."""
 
+import json
 import os
 import re
 import shlex
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 
 import httpx
@@ -21,7 +23,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # On a CPU without bfloat16 instructions, that type is several times slower than float32.
 FLAGS = ["--dtype", "float32", "--max-model-len", "8192", "--enforce-eager"]
 FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
-ADAPTER = "acme-lora"
+ADAPTER, ENGINE_KEY = "acme-lora", "the-engine-key"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VISION_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--enforce-eager", "--skip-mm-profiling"]
 VISION_FLAGS += ["--max-num-batched-tokens", "1024", "--max-num-seqs", "4", "--limit-mm-per-prompt", '{"image":2}']
@@ -43,7 +45,38 @@ def counter(url, name):
 
 
 def real_vllm(folder, *flags):
-    return _serving(folder, [MODEL, *FLAGS, *flags], {})
+    return _serving(folder, [MODEL, *FLAGS, *_with_tools(folder), *flags], {})
+
+
+def plugin_vllm(folder, public_prompts):
+    """As deploy/compose/vllm.yml starts it. The plugin is installed beside vLLM, so that only this server has it."""
+    flags, variables = recommended()
+    (file := folder / "public.yaml").write_text(yaml.dump({"prompts": public_prompts}))
+    install(ROOT / "vllm-plugin", "--target", folder / "plugin")
+    variables |= {
+        "VLLM_API_KEY": ENGINE_KEY,
+        "SALTGATE_PUBLIC_PROMPTS": str(file),
+        "PYTHONPATH": str(folder / "plugin"),
+    }
+    return _serving(folder, [MODEL, *FLAGS, *_with_tools(folder), *flags], variables)
+
+
+def install(source, *flags):
+    """What uv says as it installs into vLLM's environment."""
+    command = [sys.executable, "-m", "uv", "pip", "install", "--python", VENV / "bin/python", *flags, source]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+
+
+def _with_tools(folder):
+    """The model's own template leaves tools out, so it gets a tokenizer whose template begins with them."""
+    script = "import sys, huggingface_hub as hub; hub.snapshot_download(sys.argv[1], local_dir=sys.argv[2], "
+    script += "allow_patterns=['tokenizer*', 'config.json', 'special_tokens_map.json'])"
+    _require_vllm()
+    subprocess.run([VENV / "bin/python", "-c", script, MODEL, folder / "tokenizer"], check=True, capture_output=True)
+    config = json.loads((file := folder / "tokenizer/tokenizer_config.json").read_text())
+    config["chat_template"] = "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}" + config["chat_template"]
+    file.write_text(json.dumps(config))
+    return ["--tokenizer", folder / "tokenizer", "--enable-auto-tool-choice", "--tool-call-parser", "hermes"]
 
 
 def adapter_vllm(folder):
@@ -55,9 +88,11 @@ def adapter_vllm(folder):
 
 
 def vision_vllm(folder):
-    """A vision model with the recommended flags, and with its store on."""
-    flags, variables = recommended()
-    return _serving(folder, [VISION_MODEL, *VISION_FLAGS, *flags], variables | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
+    """A vision model with the flags for a vLLM without the plugin, and with its store on."""
+    flags = ["--enable-prompt-tokens-details", "--structured-outputs-config.backend", "guidance"]
+    flags += ["--allowed-media-domains", "none.invalid"]
+    variables = {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0", "VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    return _serving(folder, [VISION_MODEL, *VISION_FLAGS, *flags], variables)
 
 
 def _require_vllm():

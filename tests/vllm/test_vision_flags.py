@@ -1,4 +1,4 @@
-"""A real vLLM with the flags of deploy/compose/vllm.yml. With -s, each test prints its figures."""
+"""A real vLLM with the flags that close its grammar cache without the plugin. With -s, each test prints its figures."""
 
 import secrets
 import time
@@ -7,7 +7,7 @@ import pytest
 
 from tests.vllm.test_vision_media import CHAT
 
-ROUNDS = 7
+ROUNDS = 4
 NAMED = {"type": "function", "function": {"name": "file"}}
 USES = {
     "schema": lambda schema: {

@@ -18,14 +18,20 @@ def tokenize(text: str) -> list[str]:
     return re.findall(r"\w{1,8}|[^\w\s]", text)
 
 
-def block_hashes(tokens: Sequence[str], salt: str | None, adapter: str | None = None) -> list[str]:
-    """Whole blocks only, and never the last token, which the engine must compute to go on."""
+def block_hashes(tokens: Sequence[str], salt: str | None, adapter: str | None = None, public: int = 0) -> list[str]:
+    """Whole blocks only, and never the last token. As with the plugin, the salt begins where `public` tokens end."""
     hashes: list[str] = []
     for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
-        parent = hashes[-1] if hashes else {"salt": salt}
+        parent: object = hashes[-1] if hashes else {"salt": salt if public < BLOCK_TOKENS else None}
+        if hashes and salt and start <= public < start + BLOCK_TOKENS:
+            parent = [parent, {"salt": salt}]
         key = [parent, tokens[start : start + BLOCK_TOKENS], *filter(None, [adapter])]
         hashes.append(hashlib.sha256(json.dumps(key).encode()).hexdigest())
     return hashes
+
+
+def common_length(one: Sequence[str], other: Sequence[str]) -> int:
+    return sum(1 for _ in takewhile(bool, map(str.__eq__, one, other)))
 
 
 def leading_hits(hashes: Sequence[str], store: Container[str]) -> int:

@@ -1,11 +1,18 @@
 """What a request costs: a delay for each prompt token or media file that isn't cached, and for each reply word."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, islice
 
-from extproc.local.standin.cache import BLOCK_TOKENS, ExternalTier, MemoryTier, block_hashes, leading_hits
+from extproc.local.standin.cache import (
+    BLOCK_TOKENS,
+    ExternalTier,
+    MemoryTier,
+    block_hashes,
+    common_length,
+    leading_hits,
+)
 from extproc.local.standin.media import Medium
 from extproc.local.standin.store import ResponseStore
 
@@ -38,6 +45,8 @@ class Engine:
     responses: ResponseStore = field(default_factory=ResponseStore)
     model: str = MODEL
     adapters: tuple[str, ...] = ()
+    public: Sequence[list[str]] = ()
+    """The tokens of each public prompt."""
 
     async def spend(self, seconds: float) -> None:
         """Every cost passes here, so a subclass can put it on a clock of its own."""
@@ -61,7 +70,8 @@ class Engine:
 
     def tiers(self, job: Job) -> list[tuple[MemoryTier | ExternalTier, list[str]]]:
         """The tiers that the job may use, each with the hashes that its blocks have there."""
-        hashes = block_hashes(job.tokens, job.salt, job.adapter)
+        public = 0 if job.adapter else max((common_length(tokens, job.tokens) for tokens in self.public), default=0)
+        hashes = block_hashes(job.tokens, job.salt, job.adapter, public)
         if self.external and job.xkv_store and (job.salt or not self.external.require_cache_salt):
             return [(self.memory, hashes), (self.external, hashes)]
         return [(self.memory, hashes)]

@@ -1,7 +1,7 @@
 """The stand-in engine's HTTP server."""
 
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -12,10 +12,11 @@ from extproc.address import Address
 from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 from extproc.local.standin.apis import APIS, Json, Reply, Response
-from extproc.local.standin.cache import tokenize
+from extproc.local.standin.cache import common_length, tokenize
 from extproc.local.standin.engine import MAX_TOKENS, Engine, Job
 from extproc.local.standin.media import Medium, take_media
 from extproc.local.standin.store import Stored
+from extproc.public_prompts import Entry
 
 
 def serve(engine: Engine, address: Address) -> None:
@@ -101,8 +102,7 @@ def _read(engine: Engine, path: str, content: bytes) -> tuple[Json, Job]:
         raise Refusal(400, "no_prompt", f"The stand-in engine needs a JSON object with {fields[-1]}.") from None
     if any(not medium.has_data and medium.key not in engine.media for medium in media):
         raise Refusal(400, "no_media", "A media part has no data, and the stand-in engine has none for its uuid.")
-    prompt = "".join(json.dumps(body[name], ensure_ascii=False) for name in fields if name in body)
-    tokens = tokenize(prompt[: 16 * MAX_TOKENS])
+    tokens = _tokens(body, path)
     if APIS[path] is Response and (previous := body.get("previous_response_id")) is not None:
         tokens = engine.responses[str(previous)].conversation + tokens
     wanted = body.get("max_tokens") or body.get("max_completion_tokens") or body.get("max_output_tokens") or 15
@@ -113,6 +113,21 @@ def _read(engine: Engine, path: str, content: bytes) -> tuple[Json, Job]:
     adapter = body["model"] if body.get("model") in engine.adapters else None
     stream = bool(body.get("stream"))
     return body, Job(path, tokens, body.get("cache_salt"), wanted, stream, xkv_store, tuple(media), adapter)
+
+
+def _tokens(body: Json, path: str) -> list[str]:
+    prompt = "".join(json.dumps(body[name], ensure_ascii=False) for name in APIS[path].prompt_fields if name in body)
+    return tokenize(prompt[: 16 * MAX_TOKENS])
+
+
+def public_tokens(entries: Sequence[Entry]) -> list[list[str]]:
+    """On each API, what two requests have in common that begin with an entry and go on differently."""
+    declared = []
+    for entry in entries:
+        for path in filter(entry.suits, APIS):
+            one, other = (_tokens(entry.followed_by(question, path), path) for question in ("A", "7"))
+            declared.append(one[: common_length(one, other)])
+    return declared
 
 
 async def _events(engine: Engine, job: Job, reply: Reply) -> AsyncIterator[Json]:
