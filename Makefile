@@ -4,7 +4,7 @@ OLDEST_ENVOY := 1.36.4
 PYTEST := $(BIN)/pytest -q -n 5 --dist worksteal
 PLUGIN_TESTS := VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest -q --confcutdir tests/plugin tests/plugin
 
-.PHONY: test-plugin run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
+.PHONY: test-chart test-plugin run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
 
 run: .venv/has-up  ## the gateway with a short demo, on port 8443 or SALTGATE_PORT; UPSTREAM='URL URL' names real vLLM replicas
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -31,8 +31,11 @@ test-manual: .venv/has-dev  ## the manual's commands as printed, and the package
 test-compose: .venv/has-dev  ## docker-compose.yml, on your Docker engine or a private one
 	.ci/with-docker $(BIN)/pytest -v tests/compose
 
-test-kubernetes: .venv/has-dev  ## deploy/kubernetes, against a real API server
-	.ci/with-conda 'kubernetes-server kubernetes-client etcd kustomize' $(BIN)/pytest -v tests/kubernetes
+test-chart: .venv/has-dev  ## the Helm chart's output, through check and on a real Envoy
+	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/with-conda kubernetes-helm $(PYTEST) tests/chart
+
+test-kubernetes: .venv/has-dev  ## real pods, on a private cluster or on the one that KUBE_CONTEXT names
+	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/with-kubernetes $(BIN)/pytest -v -s tests/kubernetes
 
 .PHONY: test-rules test-truth examples
 test-rules:  ## deploy/prometheus, with promtool

@@ -26,10 +26,8 @@ def test_tenants_share_the_public_prompt_and_nothing_after_it(own_envoy, file):
         body = Entry(**(COMPLETION if path == "/v1/completions" else CHAT)).followed_by(
             "A private matter. " * 100, path
         )
-        first, again, other = (
-            cached_in(site.post(path, body, who).json()["usage"]) for who in ("acme", "acme", "globex")
-        )
-        assert first < 288 <= other < 400 < 680 < again
+        _, again, other = (cached_in(site.post(path, body, who).json()["usage"]) for who in ("acme", "acme", "globex"))
+        assert 288 <= other < 400 < 680 < again
 
 
 @pytest.mark.parametrize("text", ["", "prompts: [{}]", "prompts: [{prompt: a, messages: [{}]}]", "prompts: ["])

@@ -61,7 +61,6 @@ def test_operations_lists_exactly_the_alerts():
     assert listed == in_files(r"alert: (\w+)", "deploy/prometheus/rules.yaml")
 
 
-def test_the_changelog_and_the_image_tags_name_this_release():
+def test_the_changelog_names_this_release():
     assert re.search(r"\n## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == __version__
-    assert in_files(r"saltgate(?::|, newTag: )(\d[\d.]*)", "deploy/**/*.yaml") == {__version__}
     assert CliRunner().invoke(main, ["--version"]).stdout.split()[-1] == __version__

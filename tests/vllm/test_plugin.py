@@ -43,7 +43,8 @@ def sites(tmp_path_factory, vllm_url, plugin_url):
     with Site(tmp_path_factory.mktemp("stock")) as stock, Site(tmp_path_factory.mktemp("plugged")) as plugged:
         plugged.start_sidecar(upstreams=[Upstream.parse(plugin_url)], env={"VLLM_API_KEY": ENGINE_KEY})
         for site, url in ((stock, vllm_url), (plugged, plugin_url)):
-            site.open(configured(scope="none"), url).client = site.new_client(timeout=300)
+            site.open(configured(scope="none"), url)
+            site.client = site.new_client(timeout=300)
         yield {"stock": stock, "plugin": plugged}
 
 

@@ -9,6 +9,8 @@ changed, Envoy asks the others. lookup.lua turns the last 404 into a 503 unless 
 from collections.abc import Iterator
 from functools import partial
 
+import yaml
+
 from extproc.envoy import scripts, shipped
 from extproc.envoy.matching import NAMESPACE, reads_marker, takes_only_pinned, takes_the_pinned_of
 from extproc.envoy.model.clusters import Cluster
@@ -16,21 +18,15 @@ from extproc.envoy.model.filters import Lua
 from extproc.envoy.model.routes import Route
 from extproc.envoy.requirements import affinity, rerouting
 from extproc.envoy.route_paths import RoutePath
-from extproc.envoy.survey import Survey, takes_picked_host
+from extproc.envoy.survey import Server, Survey, takes_picked_host
 from extproc.findings import WARNING, Finding, rule
 from extproc.isolation.affinity import HEADER
 from extproc.isolation.endpoints import STORED_RESPONSES
 
 SUFFIX = "-pinned"
 _IS_PINNED = {"filter": NAMESPACE, "path": [{"key": "pinned"}], "value": {"bool_match": True}}
-_SEARCH = {
-    "retry_on": "connect-failure,retriable-status-codes,retriable-headers",
-    "retriable_status_codes": [404],
-    "retriable_headers": [{"name": "x-saltgate-lookup"}],
-    "num_retries": 32,
-    "retry_back_off": {"base_interval": "0.001s", "max_interval": "0.002s"},
-    "host_selection_retry_max_attempts": 200,
-    "retry_host_predicate": [predicate.data for predicate in shipped.ACTION.retry_policy.retry_host_predicate],
+_SEARCH = yaml.safe_load(shipped.read("lookup.yaml")) | {
+    "retry_host_predicate": [predicate.data for predicate in shipped.ACTION.retry_policy.retry_host_predicate]
 }
 _LOOKUP = {
     "name": "saltgate.lookup",
@@ -116,9 +112,14 @@ def same_replicas(survey: Survey) -> Iterator[Finding]:
     by_name = {cluster.name: cluster for cluster in survey.clusters_named(survey.engines)}
     for name, original in by_name.items():
         twin = by_name.get(name + SUFFIX)
-        if twin and twin.load_assignment and survey.servers(twin) != survey.servers(original):
+        if twin and twin.load_assignment and _plain(survey.servers(twin)) != _plain(survey.servers(original)):
             mend = partial(_copy_replicas, original, twin)
             yield UNPINNED_RESPONSES.at(twin, f"Its replicas differ from {name}'s.", fix="List the same.", mend=mend)
+
+
+def _plain(servers: set[Server]) -> set[Server]:
+    """On Kubernetes the twin has a Service of its own, NAME-pinned, which also lists the pods that aren't ready."""
+    return {(host.removesuffix(SUFFIX), port) for host, port in servers}
 
 
 def _copy_replicas(original: Cluster, twin: Cluster) -> None:

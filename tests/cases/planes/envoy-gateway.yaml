@@ -1,5 +1,5 @@
-# Written by hand: the shape that Envoy Gateway 1.9 would emit for deploy/envoy-gateway and a second application.
-# Routes and endpoints are static here, where it uses RDS and EDS. tests/envoy/test_planes.py fills each $name from
+# Written by hand: the shape that Envoy Gateway 1.9 would emit for the chart and a second application.
+# Routes and endpoints are static here, where it uses RDS and EDS. tests/chart/test_planes.py fills each $name from
 # the shipped resources, and then applies their EnvoyPatchPolicy.
 static_resources:
   listeners:
@@ -49,10 +49,10 @@ static_resources:
                     - name: vllm
                       domains: [127.0.0.1]
                       routes:
-                        - name: httproute/llm/vllm/rule/0/match/0/llm_example_com
+                        - name: httproute/llm/saltgate/rule/0/match/0/llm_example_com
                           match: {prefix: /}
                           route:
-                            cluster: &vllm httproute/llm/vllm/rule/0
+                            cluster: &vllm httproute/llm/saltgate/rule/0
                             timeout: $timeout
                             idle_timeout: 3600s
                             hash_policy: [{header: {header_name: $affinity}}]
@@ -69,15 +69,27 @@ static_resources:
                                   matcher_list:
                                     matchers:
                                       - predicate:
-                                          single_predicate:
-                                            input:
-                                              name: cel
-                                              typed_config: {"@type": type.googleapis.com/xds.type.matcher.v3.HttpAttributesCelMatchInput}
-                                            custom_match:
-                                              name: cel_matcher
-                                              typed_config:
-                                                "@type": type.googleapis.com/xds.type.matcher.v3.CelMatcher
-                                                expr_match: {cel_expr_parsed: {expr: $gate}}
+                                          and_matcher:
+                                            predicate:
+                                              - single_predicate:
+                                                  input:
+                                                    name: client_ip
+                                                    typed_config: {"@type": type.googleapis.com/envoy.extensions.matching.common_inputs.network.v3.SourceIPInput}
+                                                  custom_match:
+                                                    name: ip_matcher
+                                                    typed_config:
+                                                      "@type": type.googleapis.com/envoy.extensions.matching.input_matchers.ip.v3.Ip
+                                                      stat_prefix: client_ip
+                                                      cidr_ranges: [{address_prefix: $allowed, prefix_len: 32}]
+                                              - single_predicate:
+                                                  input:
+                                                    name: cel
+                                                    typed_config: {"@type": type.googleapis.com/xds.type.matcher.v3.HttpAttributesCelMatchInput}
+                                                  custom_match:
+                                                    name: cel_matcher
+                                                    typed_config:
+                                                      "@type": type.googleapis.com/xds.type.matcher.v3.CelMatcher
+                                                      expr_match: {cel_expr_parsed: {expr: $gate}}
                                         on_match:
                                           action:
                                             name: admitted

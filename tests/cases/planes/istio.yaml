@@ -1,5 +1,5 @@
-# Written by hand: the shape that Istio would emit for an ingress gateway with deploy/istio/route.yaml and a second
-# application. Routes and endpoints are static here, where it uses RDS and EDS. tests/envoy/test_planes.py fills each
+# Written by hand: the shape that Istio would emit for an ingress gateway with the chart's route and a second
+# application. Routes and endpoints are static here, where it uses RDS and EDS. tests/chart/test_planes.py fills each
 # $name from the shipped resources, and then applies their EnvoyFilter.
 # The istio.* filters exist only in Istio's build of Envoy, so they are marked optional, and a stock Envoy skips them.
 static_resources:
@@ -47,7 +47,7 @@ static_resources:
                 route_config:
                   ignore_port_in_host_matching: true
                   virtual_hosts:
-                    - name: vllm
+                    - name: llm.example.com:443
                       domains: [127.0.0.1]
                       routes:
                         - name: $route
@@ -60,7 +60,8 @@ static_resources:
                     - name: shop
                       domains: [shop.example.com]
                       routes:
-                        - match: {prefix: /}
+                        - name: $route  # the same as ours, which must not get it saltgate
+                          match: {prefix: /}
                           route: {cluster: shop, timeout: 0s}
   clusters:
     - name: $cluster

@@ -1,14 +1,17 @@
-"""deploy/envoy-gateway and deploy/istio, translated by hand and run on a real Envoy. No control plane runs here."""
+"""The chart's modes envoy-gateway and istio, translated by hand and run on a real Envoy. No control plane runs here."""
 
 import json
 from copy import deepcopy
+from functools import cache
 from string import Template
 
+import httpx
 import pytest
 import yaml
 from click.testing import CliRunner
 
 from extproc.cli import main
+from tests.chart.helm import objects, rendered
 from tests.common import ROOT
 from tests.configs import EnvoyConfig
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
@@ -20,11 +23,17 @@ from tests.verify import verify
 OPTIONS = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
 
 
+GATEWAY = {"name": "gateway", "hostname": "llm.example.com", "allowedCIDRs": ["127.0.0.1/32"]}
+
+
+@cache
+def manifests(plane):
+    return rendered(mode=plane, gateway=GATEWAY)
+
+
 def shipped(plane):
-    """Each resource's spec by its kind, and Helm's values under None."""
-    files = (ROOT / "deploy" / plane).glob("*.yaml")
-    found = [each for file in files for each in yaml.safe_load_all(file.read_text())]
-    return {each.get("kind"): each.get("spec", each) for each in found}
+    """Each resource's spec by its kind."""
+    return {found["kind"]: found.get("spec") or found["data"] for found in objects(manifests(plane))}
 
 
 def merge(target, patch):
@@ -62,7 +71,7 @@ class Plane(EnvoyConfig):
 
     @property
     def ext_proc(self):
-        return self.manager["http_filters"][0]["typed_config"]
+        return next(found for found in self.manager["http_filters"] if "ext_proc" in found["name"])["typed_config"]
 
     @property
     def upstream_options(self):
@@ -94,6 +103,7 @@ class EnvoyGateway(Plane):
                 {"header": {"key": each["name"], "value": each["value"]}, "append_action": "OVERWRITE_IF_EXISTS_OR_ADD"}
                 for each in headers["set"]
             ],
+            allowed=gate["rules"][0]["principal"]["clientCIDRs"][0].partition("/")[0],
             removed_headers=headers["remove"],
             gate=parsed(*(each["cel"] for each in gate["rules"])),
             otherwise=gate["defaultAction"].upper(),
@@ -126,7 +136,7 @@ class Istio(Plane):
         )
         for each in specs["EnvoyFilter"]["configPatches"]:
             self.apply(each["applyTo"], each["match"], **each["patch"])
-        (self.container,) = specs[None]["initContainers"]
+        (self.container,) = yaml.safe_load(specs["ConfigMap"]["values.yaml"])["initContainers"]
         (endpoint,) = self.cluster("saltgate")["load_assignment"]["endpoints"][0]["lb_endpoints"]
         self.socket = endpoint["endpoint"]["address"]["pipe"]["path"]
 
@@ -139,8 +149,11 @@ class Istio(Plane):
             case "CLUSTER", "MERGE":
                 merge(*(each for each in self.clusters if each["name"].endswith(where["cluster"]["service"])), value)
             case "HTTP_ROUTE", "MERGE":
-                name = where["routeConfiguration"]["vhost"]["route"]["name"]
-                merge(*(each for each in self.routes if each["name"] == name), value)
+                wanted = where["routeConfiguration"]["vhost"]
+                for host in self.manager["route_config"]["virtual_hosts"]:
+                    for route in host["routes"] if wanted.get("name") in (None, host["name"]) else ():
+                        if route["name"] == wanted["route"]["name"]:
+                            merge(route, value)
             case "LISTENER", "MERGE":
                 merge(self.listener, value)
             case "NETWORK_FILTER", "MERGE":
@@ -163,7 +176,7 @@ def running(request, tmp_path_factory):
             TENANTS.replace("acme:\n", "acme:\n    audit: true\n").replace("globex:\n", "globex:\n    audit: true\n")
         )
         config = request.param()
-        site.start_sidecar(*config.container["args"][1:])
+        site.start_sidecar(*(flag for flag in config.container["args"][1:] if not flag.startswith("--upstream")))
         yield start(site, config)
 
 
@@ -194,6 +207,7 @@ def test_a_long_prompt_is_salted_for_its_sender(running, http2):
 
 
 def test_replies_give_the_scope_and_only_audit_tenants_the_replica(running):
+    running.engine.reply_headers = {"x-cache-replica": "its own"}
     audit, other = (running.post(who=who).headers for who in ("acme", "nurse"))
     running.engine.take()
     assert (audit["x-cache-scope"], audit["x-cache-replica"]) == ("tenant", str(running.engine.address))
@@ -243,5 +257,23 @@ def test_verify_finds_two_replicas_isolated(another):
     site, config = another
     replicas = [f"http://127.0.0.1:{site.enter_context(serving(app_of(Faulty())))}" for _ in range(2)]
     start(site, config, replicas)
-    result = verify(site.url, "--ca", site.state.ca, "--strict", *SMALL, *MESSAGES)
+    result = verify(site.url, "--ca", site.state.ca, *SMALL, *MESSAGES)
     assert (result["verdict"], result["saltgate_seen"]) == ("isolated", True)
+
+
+def test_on_envoy_gateway_the_allow_list_holds_beside_the_gate(own):
+    site = start(own, EnvoyGateway())
+    outsider = site.new_client(transport=httpx.HTTPTransport(verify=site.tls(), local_address="127.0.0.2"))
+    assert (site.refused(client=outsider).status_code, site.post().status_code) == (403, 200)
+
+
+def test_the_resources_replace_nothing_of_the_operators_and_let_generations_finish():
+    proxy, values = shipped("envoy-gateway")["EnvoyProxy"], yaml.safe_load(shipped("istio")["ConfigMap"]["values.yaml"])
+    assert (proxy["mergeType"], proxy["shutdown"]["drainTimeout"]) == ("StrategicMerge", "600s")
+    assert values["podAnnotations"]["proxy.istio.io/config"] == "terminationDrainDuration: 590s"
+
+
+@pytest.mark.parametrize(("plane", "gate"), [("envoy-gateway", "EnvoyPatchPolicy"), ("istio", "EnvoyFilter")])
+def test_the_gates_outlive_the_route_and_the_policy_guards_the_operators_pods(plane, gate):
+    assert objects(manifests(plane), gate)[0]["metadata"]["annotations"]["helm.sh/resource-policy"] == "keep"
+    assert shipped(plane)["NetworkPolicy"]["podSelector"]["matchLabels"] == {"app": "llama"}

@@ -1,0 +1,1 @@
+../../../../envoy/certificate.yaml

@@ -1,0 +1,1 @@
+../../../../extproc/envoy/lookup.yaml

@@ -1,0 +1,22 @@
+{{- if .Values.podMonitor.enabled }}
+{{- $gateway := include "saltgate.gatewayPods" . | fromYaml }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata: {{ include "saltgate.metadata" (list . "" (pick .Values.podMonitor "labels")) }}
+spec:
+  namespaceSelector: {matchNames: [{{ quote $gateway.namespace }}]}
+  selector: {matchLabels: {{ toJson $gateway.labels }}}
+  podMetricsEndpoints:
+    - port: saltgate
+    {{- if .Values.usage.enabled }}
+    - {port: usage, path: /stats/prometheus}
+    {{- end }}
+{{- end }}
+{{- if .Values.prometheusRule.enabled }}
+---
+apiVersion: monitoring.coreos.com/v1
+kind: PrometheusRule
+metadata: {{ include "saltgate.metadata" (list . "" (pick .Values.prometheusRule "labels")) }}
+spec: {{- .Files.Get "files/rules.yaml" | fromYaml | toYaml | nindent 2 }}
+{{- end }}
