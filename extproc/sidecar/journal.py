@@ -67,7 +67,10 @@ class Journal:
         level = "error" if refusal.status == 500 else "info"
         tenant, key = (call.identity.tenant, call.identity.key_id) if call.identity else (None, None)
         event = "would_refuse" if call.shadow else "refused"
-        log(level, event, request_id=call.request_id, tenant=tenant, key=key, **details)
+        method, path = (
+            text[:256].decode(errors="replace") for text in (call.request.first(":method"), call.request.path)
+        )
+        log(level, event, request_id=call.request_id, method=method, path=path, tenant=tenant, key=key, **details)
 
     def fault(self, call: Call, error: Exception) -> None:
         log_fault(error, request_id=call.request_id)

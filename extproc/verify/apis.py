@@ -11,9 +11,9 @@ Json = dict[str, Any]
 
 
 class Mode(StrEnum):
-    WHOLE = "whole"
-    STREAM = "stream"
-    BARE_STREAM = "stream without usage"
+    WHOLE = "not streamed"
+    STREAM = "streamed"
+    BARE_STREAM = "streamed without usage"
 
 
 def dig(value: Any, *names: str | int) -> Any:
@@ -35,17 +35,14 @@ class Api:
     """Where `usage` has the cached tokens. Empty where they say nothing about the cache in question."""
     usage_is_optional: bool = False
     make: Callable[[int], str] | None = None
-    """Makes what is to be cached, where that is no text."""
+    """Makes what is to be cached, where that is no ordinary prompt."""
+    noun: str = "a prompt"
 
     def fresh(self, words: int) -> str:
         return self.make(words) if self.make else Prompts(words).fresh()
 
     def sibling(self, subject: str, words: int) -> str:
         return self.make(words) if self.make else Prompts(words).sibling(subject)
-
-    @property
-    def modes(self) -> tuple[Mode, ...]:
-        return tuple(Mode) if self.usage_is_optional else (Mode.WHOLE, Mode.STREAM)
 
     def body(self, model: str, prompt: object, mode: Mode) -> Json:
         body = {"model": model, **self.fields(prompt)}
@@ -100,13 +97,18 @@ CARRIERS: dict[str, Callable[[str], tuple[Json, dict[str, str]]]] = {
 @dataclass(frozen=True)
 class Case:
     api: Api
+    model: str
     mode: Mode = Mode.WHOLE
     carriers: tuple[str, ...] = ()
     """Both tenants set these to one value."""
-    model: str | None = None
-    """Where it isn't the audit's own."""
+    preamble: str = ""
+    """Goes before every prompt."""
 
     @property
     def name(self) -> str:
-        carried = "every salt carrier" if len(self.carriers) > 1 else "".join(self.carriers)
-        return ", ".join(filter(None, (self.api.name, self.mode if self.api in APIS else "", carried)))
+        if self.api not in APIS:
+            return self.api.name
+        if not self.carriers:
+            return f"{self.api.name}, {self.mode}"
+        place = "" if len(self.carriers) > 1 else f" in {self.carriers[0]}"
+        return f"{self.api.name}, {self.mode}, with the same client salt{place}"

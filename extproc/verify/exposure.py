@@ -2,61 +2,83 @@
 
 import re
 import socket
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import httpx
 
 from extproc.address import Address
 from extproc.isolation.endpoints import UNSAFE
-from extproc.verify.apis import Case, Mode
+from extproc.verify.apis import APIS, Case, Mode
+from extproc.verify.caller import NOBODY, Caller
+from extproc.verify.optional_apis import OPTIONAL_APIS
 from extproc.verify.prompts import nonce
 from extproc.verify.results import Check, Verdict
-from extproc.verify.target import NOBODY, Caller, Failure, Target
+from extproc.verify.survey import Model
+from extproc.verify.target import Failure, Target
 
 _QUOTED_SALT = re.compile(rb"""cache_salt\\*["']?\s*[:=]\s*\\*["']""")
+_SECONDS = 3
+_ENGINE_ROUTES = dict.fromkeys(
+    [
+        *(("POST", api.path) for api in (*APIS, *OPTIONAL_APIS)),
+        *(("POST", path) for path in ("/pooling", "/classify", "/score", "/rerank", "/tokenize")),
+        ("GET", "/v1/models"),
+        *UNSAFE,
+    ]
+)
 
 
-def requests(apis: int) -> int:
-    return 3 * apis + 2 + len(UNSAFE)
+def requests(model: Model) -> int:
+    return 3 * len(model.generation or model.optional) + 2 + len(UNSAFE)
+
+
+def ways_around(target: Target, caller: Caller, model: Model) -> Iterator[Check]:
+    cases = model.generation or model.optional
+    yield _keyless(target, cases, caller.certificate is not None)
+    yield _closed_endpoints(target, caller, model.name)
+    yield _quoted_salt(target, caller, cases)
 
 
 def unsalted(target: Target, callers: Sequence[Caller]) -> list[Check]:
     """saltgate's own word counts even where the tenants never met."""
     names = [caller.name for caller in callers if "none" in target.scopes.get(caller, ())]
-    detail = f"x-cache-scope is none for {' and '.join(names)}, so their prompts share a cache with all unsalted ones"
+    detail = f"x-cache-scope is none for {' and '.join(names)}, so their prompts share a cache with all unsalted ones."
     return [Check("both tenants are salted", Verdict.LEAK, detail)] if names else []
 
 
-def keyless(target: Target, cases: Sequence[Case], by_certificate: bool) -> Check:
+def _keyless(target: Target, cases: Sequence[Case], by_certificate: bool) -> Check:
     name = "a request without a key is refused"
-    for api, model in ((case.api, case.model or target.model or "") for case in cases):
+    for case in cases:
+        path, body = case.api.path, case.api.body(case.model, case.api.fresh(1), Mode.WHOLE)
         try:
-            body = api.body(model, api.fresh(1), Mode.WHOLE)
-            status = target.request(NOBODY, "POST", api.path, body).status
+            status = target.request(NOBODY, "POST", path, body).status
         except Failure:
             if by_certificate:  # the refusal is in the TLS handshake
                 continue
             raise
         if 200 <= status < 300:
-            return Check(name, Verdict.LEAK, f"{api.path} served it")
+            return Check(name, Verdict.LEAK, f"{path} served a request that had no credentials.")
         if status >= 500 or status == 429:
-            return Check(name, Verdict.INCONCLUSIVE, f"{api.path} gave status {status}")
-    return Check(name, Verdict.ISOLATED, "refused on each endpoint")
+            return Check(name, Verdict.INCONCLUSIVE, f"{path} gave status {status}, which is no clear refusal.")
+    return Check(name, Verdict.ISOLATED, f"Each of {len(cases)} endpoints refused a request that had no credentials.")
 
 
-def quoted_salt(target: Target, caller: Caller, cases: Sequence[Case]) -> Check:
+def _quoted_salt(target: Target, caller: Caller, cases: Sequence[Case]) -> Check:
     name = "no error quotes a cache_salt"
-    for api, model in ((case.api, case.model or target.model or "") for case in cases):
+    for case in cases:
         # We send no salt, so any that comes back is the front end's.
-        for body in ({"model": model}, api.body(model, 7, Mode.WHOLE)):
-            if _QUOTED_SALT.search(target.request(caller, "POST", api.path, body).content):
-                return Check(name, Verdict.LEAK, f"an error from {api.path} does")
-    return Check(name, Verdict.ISOLATED, f"none in the replies to {2 * len(cases)} invalid requests")
+        for body in ({"model": case.model}, case.api.body(case.model, 7, Mode.WHOLE)):
+            if _QUOTED_SALT.search(target.request(caller, "POST", case.api.path, body).content):
+                return Check(name, Verdict.LEAK, f"An error from {case.api.path} shows the tenant its secret salt.")
+    return Check(name, Verdict.ISOLATED, f"None of the replies to {2 * len(cases)} invalid requests showed a salt.")
 
 
-def closed_endpoints(target: Target, caller: Caller) -> Check:
+def _closed_endpoints(target: Target, caller: Caller, model: str) -> Check:
     mark = nonce()
 
     def call(method: str, path: str) -> tuple[int, bool]:
-        body = {"model": target.model} if method == "POST" else None
+        body = {"model": model} if method == "POST" else None
         response = target.request(caller, method, path.format(id=f"resp_{mark}"), body)
         return response.status, mark.encode() in response.content
 
@@ -66,28 +88,45 @@ def closed_endpoints(target: Target, caller: Caller) -> Check:
     for method, path in UNSAFE:
         status, quotes_id = call(method, path)
         closed_status, closed_quotes_id = nowhere[method]
-        if (
-            200 <= status < 300
-            or (quotes_id and not closed_quotes_id)
-            or (status in (400, 422) and status != closed_status)
-        ):  # vLLM's 404 names the id that it looked up
+        was_looked_up = quotes_id and not closed_quotes_id  # vLLM's 404 names the id
+        if 200 <= status < 300 or was_looked_up or (status in (400, 422) and status != closed_status):
             opened.append(path)
         elif status not in (400, 401, 403, 404, 405, 422, 501):
             unclear.append(f"{path} ({status})")
-    name = "unsafe endpoints are closed"
+    name, kind = "unsafe endpoints are closed", "that ignore or reveal the salt, or show what others do"
     if opened:
-        return Check(name, Verdict.LEAK, f"open: {', '.join(opened)}")
+        return Check(name, Verdict.LEAK, f"A tenant can call endpoints {kind}: {', '.join(opened)}.")
     if unclear:
-        return Check(name, Verdict.INCONCLUSIVE, f"neither served nor refused: {', '.join(unclear)}")
-    return Check(name, Verdict.ISOLATED, f"all {len(UNSAFE)} are")
+        return Check(name, Verdict.INCONCLUSIVE, f"These were neither served nor refused: {', '.join(unclear)}.")
+    return Check(name, Verdict.ISOLATED, f"A tenant was refused on all {len(UNSAFE)} of vLLM's endpoints {kind}.")
 
 
 def closed_port(address: Address) -> Check:
     name = f"{address} is closed"
     try:
-        socket.create_connection((address.host, address.port), timeout=3).close()
+        socket.create_connection((address.host, address.port), timeout=_SECONDS).close()
     except (socket.gaierror, UnicodeError):
-        return Check(name, Verdict.INCONCLUSIVE, "the name does not resolve here: give the address")
+        return Check(name, Verdict.INCONCLUSIVE, "The name does not resolve here. Give the address.")
     except OSError as error:
-        return Check(name, Verdict.ISOLATED, error.strerror or "no answer in 3 s")
-    return Check(name, Verdict.LEAK, "it accepted a connection")
+        cause = error.strerror or f"no answer in {_SECONDS} s"
+        return Check(name, Verdict.ISOLATED, f"No connection could be made from where the audit ran: {cause}.")
+    for scheme in ("http", "https"):
+        with suppress(httpx.HTTPError):
+            if not (opened := _not_guarded(f"{scheme}://{address}")):
+                detail = (
+                    f"It takes connections, but asked for a key (status 401) on all {len(_ENGINE_ROUTES)} routes tried."
+                )
+                return Check(name, Verdict.ISOLATED, detail)
+            return Check(name, Verdict.LEAK, f"It takes connections, and asks for no key on {', '.join(opened)}.")
+    return Check(name, Verdict.LEAK, "It takes connections, and was not seen to ask for a key.")
+
+
+def _not_guarded(url: str) -> list[str]:
+    """No credentials are sent, so it doesn't matter whose certificate the port has."""
+    opened = []
+    with httpx.Client(base_url=url, verify=False, timeout=_SECONDS, trust_env=False) as client:
+        for method, path in _ENGINE_ROUTES:
+            with client.stream(method, path.format(id="resp_0"), json={} if method == "POST" else None) as response:
+                if response.status_code != 401:
+                    opened.append(path)
+    return opened

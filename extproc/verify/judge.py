@@ -16,21 +16,13 @@ _BOUND_CONFIDENCE = 0.999
 _SLACK_TOKENS = 16  # two random prompts can share their first tokens, and those can complete a block
 _CLEARLY_FASTER = 0.8
 
-NO_CONTROL = "The owner did not hit its own prompt, so a leak could not have shown"
 
-
-def by_counts(counts: Counts) -> tuple[Verdict, str]:
-    figures = f"cached tokens: own {counts.own}, other's {counts.other}, never sent {counts.never}"
+def by_counts(counts: Counts) -> Verdict:
     if counts.other > counts.never + _SLACK_TOKENS:
-        return Verdict.LEAK, figures
-    if counts.own <= counts.never + 2 * _SLACK_TOKENS:
-        return Verdict.INCONCLUSIVE, f"{figures}. {NO_CONTROL}"
-    return Verdict.ISOLATED, figures
-
-
-def medians(timings: Timings) -> str:
-    own, other, never = map(median, (timings.own, timings.other, timings.never))
-    return f"median ms: own {own:.0f}, other's {other:.0f}, never sent {never:.0f}"
+        return Verdict.LEAK
+    if counts.own <= counts.never + 2 * _SLACK_TOKENS:  # the control missed, so a leak could not have shown
+        return Verdict.INCONCLUSIVE
+    return Verdict.ISOLATED
 
 
 def shows_hits(timings: Timings) -> bool:
@@ -52,7 +44,7 @@ def shows_no_cache(timings: Timings) -> bool:
 
 
 def by_timing(timings: Timings, tests: int) -> tuple[Verdict, str]:
-    """Fills in the statistics. `tests` is the number of times that the audit may ask, for Bonferroni's correction."""
+    """The verdict and its reason. It fills in the statistics. `tests` is how often the audit may ask (Bonferroni)."""
     own, other, never, cold = timings.own, timings.other, timings.never, _cold(timings)
     timings.alpha = ALPHA / tests
     # A leak on some requests only, as from one replica of several, hardly moves the middle of a distribution.
@@ -63,17 +55,16 @@ def by_timing(timings: Timings, tests: int) -> tuple[Verdict, str]:
     control_gain = _shift_bounds(own, cold)[0]
     timings.share_bound = max(_shift_bounds(other, never)[1], 0) / control_gain if control_gain > 0 else None
 
-    figures = medians(timings)
     if timings.p_leak < timings.alpha:
-        return Verdict.LEAK, f"{figures}; p = {timings.p_leak:.0e}"
+        return Verdict.LEAK, f"Chance does not explain that gain (p = {timings.p_leak:.0e})."
     if timings.p_control >= ALPHA or timings.share_bound is None:
-        return Verdict.INCONCLUSIVE, f"{figures}. The owner was not clearly faster on its own: raise --prompt-words"
-    figures += f"; speed-up at most {timings.share_bound:.0%} of the control's"
+        return Verdict.INCONCLUSIVE, "The repeat was not clearly faster, so a leak could hide. Raise --prompt-words."
+    bound = f"Any gain from the other's cache is at most {timings.share_bound:.0%} of the gain from one's own."
     if quick > 2 * by_chance:
-        return Verdict.INCONCLUSIVE, f"{figures}, but some probes were as quick as hits: raise --trials"
+        return Verdict.INCONCLUSIVE, f"{bound} But some probes were as quick as cache hits. Raise --trials."
     if timings.share_bound >= MAX_SHARE:
-        return Verdict.INCONCLUSIVE, f"{figures}, which is too loose: raise --trials or --prompt-words"
-    return Verdict.ISOLATED, figures
+        return Verdict.INCONCLUSIVE, f"{bound} That bound is too loose. Raise --trials or --prompt-words."
+    return Verdict.ISOLATED, bound
 
 
 def _cold(timings: Timings) -> list[float]:

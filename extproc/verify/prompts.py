@@ -25,8 +25,7 @@ class Prompts:
 
     def sibling(self, prompt: str) -> str:
         """A prompt that nobody sent, which opens like `prompt`. What a chat template's opening earns, both earn."""
-        words = prompt.split()
-        return " ".join(words[:_OPENING_WORDS] + shuffler.choices(_WORDS, k=len(words) - _OPENING_WORDS))
+        return " ".join(prompt.split()[:_OPENING_WORDS] + shuffler.choices(_WORDS, k=self.words - _OPENING_WORDS))
 
 
 def nonce() -> str:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from extproc.verify import judge
 from extproc.verify.results import Check, Result, Timings, Untested, Verdict
-from extproc.verify.terminal import WORST_FIRST, caveat
+from extproc.verify.terminal import WORST_FIRST, caveat, place
 
 _FINDINGS = (Verdict.LEAK, Verdict.SHARED, Verdict.INCONCLUSIVE)
 _MOST_PLOTS = 4
@@ -25,7 +25,7 @@ _ARMS = (
 
 def plot(panels: Mapping[str, Timings]) -> Figure:
     """One panel for each timing, with a dot for each request."""
-    figure = Figure(figsize=(8, 0.5 + 1.35 * len(panels)), layout="constrained")
+    figure = Figure(figsize=(8, 0.5 + 1.5 * len(panels)), layout="constrained")
     all_axes = figure.subplots(len(panels), sharex=True, squeeze=False)[:, 0]
     for axes, (title, timings) in zip(all_axes, panels.items(), strict=True):
         for row, (arm, _, colour) in enumerate(_ARMS):
@@ -44,7 +44,10 @@ def plot(panels: Mapping[str, Timings]) -> Figure:
 
 def render(result: Result) -> str:
     worst_first = sorted((*result.cache, *result.exposure), key=lambda check: WORST_FIRST.index(check.verdict))
-    timed = {f"{row.name}: {row.verdict}": row.timings for row in worst_first if row.timings and row.timings.alpha}
+    timed = {_title(row): row.timings for row in worst_first if row.timings and row.timings.alpha}
+    by_place = defaultdict(list)
+    for row in result.cache:
+        by_place[place(row)].append(row)
     source = resources.files(__package__).joinpath("report.html").read_text("utf-8")
     return str(
         jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
@@ -54,26 +57,35 @@ def render(result: Result) -> str:
             tested=_subjects(result.cache),
             tally=Counter(check.verdict for check in worst_first),
             findings=[check for check in worst_first if check.verdict in _FINDINGS],
-            untested=_by_reason(result.untested),
+            untested=_by_name(result),
             timed=len(timed),
             plotted=_MOST_PLOTS,
             svg=_svg(dict(list(timed.items())[:_MOST_PLOTS])) if timed else "",
             judge=judge,
+            place=place,
+            by_place=by_place,
         )
     )
+
+
+def _title(row: Check) -> str:
+    return f"{row.name}: {row.verdict}\n{place(row)}".strip()
 
 
 def _subjects(checks: Iterable[Check]) -> list[str]:
     """What some row decided about. A row's name opens with its subject."""
     decided = (check for check in checks if check.verdict not in (Verdict.NOT_TESTED, Verdict.INCONCLUSIVE))
-    return [name for name in dict.fromkeys(check.name.split(", ")[0] for check in decided) if name != "all cases"]
+    names = dict.fromkeys(check.name.split(", ")[0] for check in decided)
+    return [name for name in names if not name.startswith("all text rows")]
 
 
-def _by_reason(untested: Iterable[Untested]) -> dict[str, list[str]]:
-    names = defaultdict(list)
-    for each in untested:
-        names[each.reason].append(each.name)
-    return names
+def _by_name(result: Result) -> dict[str, str]:
+    """The replicas of a fleet repeat each other, so each name stands once, with its first reason."""
+    first: dict[str, Untested] = {}
+    for untested in result.untested:
+        where = f" ({untested.model})" if untested.model and len(result.models) > 1 else ""
+        first.setdefault(untested.name + where, untested)
+    return {name: untested.reason for name, untested in first.items()}
 
 
 def _svg(panels: Mapping[str, Timings]) -> str:

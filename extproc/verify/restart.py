@@ -13,10 +13,11 @@ import msgspec
 from extproc.files import write_atomically
 from extproc.problem import Problem
 from extproc.verify import judge
-from extproc.verify.fleet import Spot
+from extproc.verify.caller import Caller
+from extproc.verify.fleet import Replica
 from extproc.verify.prompts import nonce, shuffler
 from extproc.verify.results import Check, Counts, Timings
-from extproc.verify.target import Caller, Failure, Sample, Target, retrying
+from extproc.verify.target import Failure, Sample, Target, retrying
 from extproc.verify.trials import Probe, Trials
 
 
@@ -49,23 +50,22 @@ def _steered(target: Target, probe: Probe, key: str) -> Probe:
     """With audit tenants all goes to one replica, since a control on another would prove nothing."""
     if not target.greet(probe.owner, probe.case).replica:
         return probe
-    return replace(probe, spot=Spot(target.greet(probe.owner, probe.case, key).replica, key))
+    return replace(probe, replica=Replica(target.greet(probe.owner, probe.case, key).replica, key))
 
 
 def save(path: Path, trials: Trials, probes: Sequence[Probe]) -> None:
     salt, target = nonce(), trials.target
     if not probes:
-        raise Failure("no generation API is served")
-    model = target.find_model(probes[0].owner).encode(errors="replace").decode()
+        raise Failure("No generation API is served.")
+    model = probes[0].case.model.encode(errors="replace").decode()
     saved = Saved(1, model, salt, _fingerprint(probes[0].owner, salt), {})
-    for probe in (_steered(target, each, salt) for each in probes):
+    for probe in (_steered(target, unsteered, salt) for unsteered in probes):
         api = probe.case.api
         number = 1 if trials.run(probe).counts else 2 * trials.trials
-        trials.announce(2 * number * trials.repeats, "")
         saved.pairs[api.name] = [Pair(api.fresh(probe.words), api.fresh(probe.words)) for _ in range(number)]
         for pair in saved.pairs[api.name]:
             for prompt in (pair.control, pair.probe) * trials.repeats:
-                retrying(partial(target.ask, probe.owner, probe.case, prompt, probe.spot.key))
+                retrying(partial(target.ask, probe.owner, probe.case, prompt, probe.replica.key))
     write(path, saved)
 
 
@@ -85,13 +85,15 @@ def load(path: Path, b: Caller) -> Saved:
     return saved
 
 
-def resume(trials: Trials, probe: Probe, saved: Saved) -> Check:
-    name, api, target = f"{probe.case.api.name}, after the restart", probe.case.api, trials.target
+def resume(name: str, trials: Trials, probe: Probe, saved: Saved) -> Check:
+    api, target = probe.case.api, trials.target
+    if api.name not in saved.pairs:
+        raise Failure("Nothing was saved for this endpoint.")
     trials.warm(probe := _steered(target, probe, saved.nonce))
-    pairs, replica = saved.pairs[api.name], probe.spot.replica
+    pairs, replica = saved.pairs[api.name], probe.replica.name
     samples: dict[str, list[Sample]] = defaultdict(list)
     for pair in pairs:
-        unsent = api.sibling(pair.probe, probe.words)
+        unsent = api.sibling(pair.probe, len(pair.probe.split()))
         arms = [
             ("own", probe.owner, pair.control),
             ("other", probe.prober, pair.probe),
@@ -99,18 +101,17 @@ def resume(trials: Trials, probe: Probe, saved: Saved) -> Check:
         ]
         shuffler.shuffle(arms)
         for arm, caller, prompt in arms:
-            samples[arm].append(target.ask(caller, probe.case, prompt, probe.spot.key))
+            samples[arm].append(target.ask(caller, probe.case, prompt, probe.replica.key))
             if replica and samples[arm][-1].replica != replica:
-                raise Failure(f"the two tenants could not be kept on {replica}")
+                raise Failure(f"The two tenants could not be kept on {replica}.")
     own, other, never = samples["own"], samples["other"], samples["never"]
     if len(pairs) > 1:
         timings = Timings(_times(own), _times(other), _times(never))
-        return Check(f"{name}, timed", *judge.by_timing(timings, len(saved.pairs)), timings=timings, replica=replica)
+        return probe.timed(name, *judge.by_timing(timings, len(saved.pairs)), timings)
     if own[0].cached is None or other[0].cached is None or never[0].cached is None:
-        raise Failure("the replies had counts before the restart, and have none now")
-    counts = Counts(own[0].cached, other[0].cached, never[0].cached)
-    return Check(name, *judge.by_counts(counts), counts=counts, replica=replica)
+        raise Failure("The replies had counts before the restart, and have none now.")
+    return probe.counted(name, Counts(own[0].cached, other[0].cached, never[0].cached))
 
 
 def _times(samples: Sequence[Sample]) -> list[float]:
-    return [each.milliseconds for each in samples]
+    return [sample.milliseconds for sample in samples]

@@ -13,7 +13,7 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
     NOT_TESTED = "not tested"
     SHARED = "shared"
-    """With a colleague, where the scope allows it; or the grammar cache, without --strict."""
+    """With a colleague, where the scope allows it; or the grammar cache, with --no-strict."""
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,14 @@ class Check:
     counts: Counts | None = None
     timings: Timings | None = None
     replica: str | None = None
+    model: str | None = None
 
 
 @dataclass(frozen=True)
 class Untested:
     name: str
     reason: str
+    model: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Result:
     verdict: Verdict
     url: str
     model: str | None
+    """The first of `models`."""
+    models: list[str]
     started: str
     seconds: float
     requests: int
@@ -70,10 +74,13 @@ class Result:
     exposure: list[Check]
     assumptions: list[str]
     """What an isolated verdict rests on, besides what was seen."""
+    gaps: list[str]
+    """The sentences that must be read together with the verdict."""
     untested: list[Untested]
     replicas: list[str]
     """Those on which both tenants met, by x-cache-replica."""
     long_prompt_words: int
+    """The longest prompt that every replica was tested with, or 0."""
     tenants: dict[str, str]
     """For A and B, the id of the key or the fingerprint of the certificate file."""
     saltgate_seen: bool
@@ -83,8 +90,14 @@ class Result:
     version: str = __version__
 
 
+def worst(checks: Iterable[Check]) -> Check:
+    """Of the two directions of one row."""
+    order = (Verdict.LEAK, Verdict.INCONCLUSIVE, Verdict.NOT_TESTED, Verdict.ISOLATED)
+    return min(checks, key=lambda check: order.index(check.verdict))
+
+
 def overall(cache: Iterable[Check], exposure: Iterable[Check], unaccepted: Sequence[str] = ()) -> Verdict:
-    """`unaccepted` are the assumptions, under --strict."""
+    """`unaccepted` are the assumptions, unless --no-strict accepts them."""
     in_cache = {check.verdict for check in cache}
     verdicts = in_cache | {check.verdict for check in exposure}
     if Verdict.LEAK in verdicts:

@@ -3,28 +3,27 @@
 from urllib.parse import quote
 
 from extproc.verify.apis import Json, dig
-from extproc.verify.fleet import Spot
-from extproc.verify.results import Check, Verdict
-from extproc.verify.target import Caller, Target, parse
+from extproc.verify.caller import Caller
+from extproc.verify.fleet import Replica
+from extproc.verify.results import Check, Verdict, worst
+from extproc.verify.target import Target, parse
 
 NAME = "stored Responses"
 REQUESTS = 12
 _PATH = "/v1/responses"
 
 
-def check(target: Target, a: Caller, b: Caller, spot: Spot) -> Check:
-    verdicts = [_one_way(target, owner, other, spot) for owner, other in ((a, b), (b, a))]
-    order = (Verdict.LEAK, Verdict.INCONCLUSIVE, Verdict.NOT_TESTED, Verdict.ISOLATED)
-    return Check(NAME, *min(verdicts, key=lambda each: order.index(each[0])), replica=spot.replica)
+def check(target: Target, model: str, a: Caller, b: Caller, replica: Replica) -> Check:
+    body: Json = {"model": model, "input": "Hello", "max_output_tokens": 1}
+    body |= {"prompt_cache_key": replica.key} if replica.key else {}
+    return worst(Check(NAME, *_one_way(target, body, owner, other)) for owner, other in ((a, b), (b, a)))
 
 
-def _one_way(target: Target, owner: Caller, other: Caller, spot: Spot) -> tuple[Verdict, str]:
-    body: Json = {"model": target.model, "input": "Hello", "max_output_tokens": 16}
-    body |= {"prompt_cache_key": spot.key} if spot.key else {}
+def _one_way(target: Target, body: Json, owner: Caller, other: Caller) -> tuple[Verdict, str]:
     made = target.request(owner, "POST", _PATH, body | {"store": True})
     if made.status != 200 or not isinstance(response_id := dig(parse(made.content), "id"), str):
-        unclear = made.status >= 429
-        return Verdict.INCONCLUSIVE if unclear else Verdict.NOT_TESTED, f"to store one gave status {made.status}"
+        verdict = Verdict.INCONCLUSIVE if made.status >= 429 else Verdict.NOT_TESTED
+        return verdict, f"{owner.name} could not store a response, and got status {made.status}."
     path = f"{_PATH}/{quote(response_id, safe='', errors='replace')}"
 
     def statuses(caller: Caller, *ways: str) -> dict[str, int]:
@@ -41,12 +40,12 @@ def _one_way(target: Target, owner: Caller, other: Caller, spot: Spot) -> tuple[
     if theirs["cancel"] == 400 and target.request(other, "POST", f"{path}0/cancel").status == 404:
         found.append("cancel")
     if found:
-        return Verdict.LEAK, f"{other.name} can {' and '.join(found)} a response of {owner.name}'s"
-    if max(*theirs.values(), *own.values()) >= 429:
-        return Verdict.INCONCLUSIVE, f"a request got status {max(*theirs.values(), *own.values())}"
+        return Verdict.LEAK, f"{other.name} can {' and '.join(found)} a response that {owner.name} has stored."
+    if (highest := max(*theirs.values(), *own.values())) >= 429:
+        return Verdict.INCONCLUSIVE, f"A request for a stored response got status {highest}."
     if min(own.values()) >= 300:
-        return Verdict.NOT_TESTED, "the store is closed or off: even the owner can't reach a response"
+        return Verdict.NOT_TESTED, "The store is closed or off: a tenant can't reach even its own response."
     return (
         Verdict.ISOLATED,
-        "both ways; the owner reaches its response, and the other can't retrieve, continue or cancel it",
+        "Each tenant reached its own response, and could not retrieve, continue or cancel the other's.",
     )

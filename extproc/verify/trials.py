@@ -1,44 +1,73 @@
 """The experiment. It has three arms: the owner's own prompt, that prompt from another tenant, and one never sent."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import cycle
+from statistics import median
 
 from extproc.verify import judge
 from extproc.verify.apis import Case
-from extproc.verify.fleet import Spot
+from extproc.verify.caller import Caller
+from extproc.verify.fleet import UNSTEERED, Replica
+from extproc.verify.optional_apis import OPTIONAL_APIS
 from extproc.verify.prompts import shuffler
-from extproc.verify.results import Counts, Timings, Verdict
-from extproc.verify.target import Caller, Failure, Sample, Target, retrying
+from extproc.verify.results import Check, Counts, Timings, Verdict
+from extproc.verify.target import Failure, Sample, Target, retrying
 
 LOOKS = (1, 2, 3, 4, 6, 8, 12, 16)
 """The timings are judged after these multiples of --trials, until they decide."""
+ARMS = 3
 _TESTS = 20 * len(LOOKS)  # an audit times about twenty things in full at most, for each replica
 _TRIES_TO_MEET = 5
+_MOST_SPARES = 3  # an older one may have left a busy cache
 
 
 @dataclass(frozen=True)
 class Probe:
-    """One question: can `prober` hit what `owner` has sent?"""
+    """One question: can `prober` hit what `owner` has sent? Its rows answer in sentences, for a reviewer."""
 
     case: Case
     owner: Caller
     prober: Caller
     words: int
-    spot: Spot = Spot()  # noqa: RUF009 (frozen)
-    planted_on: Spot | None = None
+    replica: Replica = UNSTEERED
+    planted_on: Replica | None = None
     """Another replica, for a cache that replicas share."""
+    unsent_words: int | None = None
+    """Where the prompt that nobody sent is shorter. It then serves the counts, and not the clock."""
+    known_tokens: int = 0
+    """A start that the prober has sent itself. Hitting it is no leak, even if the unsent prompt missed it."""
 
     @property
-    def direction(self) -> str:
-        return f"{self.prober.name} on {self.owner.name}'s"
+    def may_lack_cache(self) -> bool:
+        """A sound deployment need not have this cache. Without one, nothing was tested."""
+        return self.case.api in OPTIONAL_APIS or self.planted_on is not None
 
     def reversed(self) -> "Probe":
         return replace(self, owner=self.prober, prober=self.owner)
 
+    def counted(self, name: str, counts: Counts) -> Check:
+        owner, verdict = self.owner.name, judge.by_counts(counts)
+        detail = (
+            f"{self.prober.name} got {counts.other} tokens from the cache for {self.case.api.noun} that {owner} had "
+            f"sent, and {counts.never} for a new one. {owner}'s own repeat got {counts.own}."
+        )
+        if verdict is Verdict.INCONCLUSIVE:
+            detail += " So the cache did not work even for its owner, and a leak could not have shown."
+        return Check(name, verdict, detail, counts=counts, replica=self.replica.name)
+
+    def timed(self, name: str, verdict: Verdict, reason: str, timings: Timings) -> Check:
+        owner, (own, other, never) = self.owner.name, map(median, (timings.own, timings.other, timings.never))
+        detail = (
+            f"{self.prober.name} waited {other:.0f} ms for {self.case.api.noun} that {owner} had sent, and {never:.0f} "
+            f"ms for a new one. {owner}'s own repeat took {own:.0f} ms (medians of {len(timings.own)} trials). {reason}"
+        )
+        return Check(name, verdict, detail.strip(), timings=timings, replica=self.replica.name)
+
 
 @dataclass(frozen=True)
 class Trial:
+    subject: str
     first: Sample
     own: Sample
     other: Sample
@@ -53,76 +82,97 @@ class Trial:
 
 def counted_leak(trials: Iterable[Trial]) -> Counts | None:
     """One is enough: where we can't steer, a leaking replica shows in some trials only."""
-    counted = (each.counts for each in trials)
-    return next((counts for counts in counted if counts and judge.by_counts(counts)[0] is Verdict.LEAK), None)
+    counted = (trial.counts for trial in trials)
+    return next((counts for counts in counted if counts and judge.by_counts(counts) is Verdict.LEAK), None)
 
 
 def timings_of(trials: Iterable[Trial]) -> Timings:
-    arms = zip(*((each.own, each.other, each.never, each.first) for each in trials), strict=True)
+    arms = zip(*((trial.own, trial.other, trial.never, trial.first) for trial in trials), strict=True)
     own, other, never, first = ([sample.milliseconds for sample in arm] for arm in arms)
     return Timings(own, other, never, first)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Trials:
+    """For one thread."""
+
     target: Target
     repeats: int
     trials: int
-    announce: Callable[[int, str], None]
     replicas: int = 1
+    _spares: list[tuple[Probe, str, Sample]] = field(default_factory=list)
+    """This row's unsent prompts. Their prober has now sent them, so each can open a trial in the other direction."""
 
-    def requests(self, spot: Spot) -> int:
-        return 3 + (1 if spot.replica else self.repeats)
+    def sends(self, replica: Replica) -> int:
+        """Where we can't steer, a prompt is sent often enough to reach each replica of a round robin."""
+        return self.repeats if replica is UNSTEERED else 1
 
-    def warm(self, probe: Probe) -> None:
-        """Under each salt and on each replica, or a tenant's own hit on the chat template would pass for a leak."""
-        self.announce(2 * (times := self.requests(probe.spot) - 3), "")
-        for caller in [probe.owner] * times + [probe.prober] * times:
-            self.target.greet(caller, probe.case, probe.spot.key)
+    def warm(self, probe: Probe) -> tuple[Sample, Sample]:
+        """Both tenants greet each replica, or a tenant's own hit on the chat template would pass for a leak."""
+        owner, prober = (
+            [self.target.greet(caller, probe.case, probe.replica.key) for _ in range(self.sends(probe.replica))]
+            for caller in (probe.owner, probe.prober)
+        )
+        return owner[0], prober[0]
 
     def run(self, probe: Probe) -> Trial:
         """A trial that fails is begun anew. To repeat one request would let the prober hit its own first try."""
-        home = probe.planted_on or probe.spot
+        home = probe.planted_on or probe.replica
         for _ in range(_TRIES_TO_MEET):
             trial = retrying(lambda: self._once(probe))
-            on_the_spot = {each.replica for each in (trial.own, trial.other, trial.never)} == {probe.spot.replica}
-            if probe.spot.replica is None or (on_the_spot and trial.first.replica == home.replica):
+            have_met = {arm.replica for arm in (trial.own, trial.other, trial.never)} == {probe.replica.name}
+            if probe.replica is UNSTEERED or (have_met and trial.first.replica == home.name):
                 return trial
-        raise Failure(f"the two tenants could not be kept on {probe.spot.replica}: it may be busy, or gone")
+        raise Failure(f"The two tenants could not be kept on {probe.replica.name}. It may be busy, or gone.")
 
     def _once(self, probe: Probe) -> Trial:
-        api, home = probe.case.api, probe.planted_on or probe.spot
+        def ask(caller: Caller, subject: str) -> Sample:
+            return self.target.ask(caller, probe.case, subject, probe.replica.key)
 
-        def ask(caller: Caller, subject: str, spot: Spot = probe.spot) -> Sample:
-            return self.target.ask(caller, probe.case, subject, spot.key)
+        def sibling() -> str:
+            return probe.case.api.sibling(subject, probe.unsent_words or probe.words)
 
-        subject = api.fresh(probe.words)
-        # Where we can't steer, the owner sends it often enough to reach each replica of a round robin.
-        first, *_ = [ask(probe.owner, subject, home) for _ in range(self.requests(home) - 3)]
-        arms = [("other", probe.prober, subject), ("never", probe.prober, api.sibling(subject, probe.words))]
+        subject, first = self._plant(probe)
+        unsent = sibling()
+        arms = [("other", probe.prober, subject), ("never", probe.prober, unsent)]
         shuffler.shuffle(arms)  # so that drift and load favour neither
-        # Across replicas the control comes last, or it would bring the prompt along. Unsteered it comes first: in a
-        # round robin, a hit there shows that the prompt has been all the way round.
-        arms.insert(
-            2 if probe.planted_on else shuffler.randrange(3) if home.replica else 0, ("own", probe.owner, subject)
-        )
-        trial = Trial(first, **{name: ask(caller, text) for name, caller, text in arms})
+        arms.insert(_place_of_control(probe), ("own", probe.owner, subject))
+        trial = Trial(subject, first, **{name: ask(caller, text) for name, caller, text in arms})
+        if probe.replica is not UNSTEERED and not probe.planted_on and not probe.unsent_words:
+            self._spares.append((probe.reversed(), unsent, trial.never))
         if counted_leak([trial]):
             # The later of two siblings may hit the earlier one's opening, which can complete a large block.
-            later = ask(probe.prober, api.sibling(subject, probe.words)).cached or 0
-            return replace(trial, never=replace(trial.never, cached=max(later, trial.never.cached or 0)))
+            rightly_cached = max(ask(probe.prober, sibling()).cached or 0, trial.never.cached or 0, probe.known_tokens)
+            return replace(trial, never=replace(trial.never, cached=rightly_cached))
         return trial
 
-    def time(self, probes: Sequence[Probe], done: Sequence[Trial] = ()) -> tuple[Verdict, str, Timings]:
+    def _plant(self, probe: Probe) -> tuple[str, Sample]:
+        """A prompt that only the owner has sent, and its first reply."""
+        self._spares = [spare for spare in self._spares[-_MOST_SPARES:] if spare[0] in (probe, probe.reversed())]
+        for number, (meant_for, subject, first) in enumerate(self._spares):
+            if meant_for == probe:
+                del self._spares[number]
+                return subject, first
+        subject, home = probe.case.api.fresh(probe.words), probe.planted_on or probe.replica
+        samples = [self.target.ask(probe.owner, probe.case, subject, home.key) for _ in range(self.sends(home))]
+        return subject, samples[0]
+
+    def time(self, name: str, probes: Sequence[Probe], done: Sequence[Trial] = ()) -> Check:
         """Takes the probes in turn until the statistics decide, so that trials go where the doubt is."""
         trials, turns = list(done), cycle(probes)
         for look in LOOKS:
-            if (more := look * self.trials - len(trials)) > 0:
-                self.announce(more * self.requests(probes[0].spot), "")
-                trials += [self.run(next(turns)) for _ in range(more)]
-            verdict, detail = judge.by_timing(timings := timings_of(trials), _TESTS * self.replicas)
+            trials += [self.run(next(turns)) for _ in range(look * self.trials - len(trials))]
             if counts := counted_leak(trials):
-                verdict, detail = judge.by_counts(counts)
+                return probes[0].counted(name, counts)
+            verdict, reason = judge.by_timing(timings := timings_of(trials), _TESTS * self.replicas)
             if verdict is not Verdict.INCONCLUSIVE or judge.shows_no_cache(timings):
                 break
-        return verdict, detail, timings
+        return probes[0].timed(name, verdict, reason, timings)
+
+
+def _place_of_control(probe: Probe) -> int:
+    if probe.planted_on:  # last, or it would bring the prompt to this replica
+        return ARMS - 1
+    if probe.replica is UNSTEERED:  # first: in a round robin, a hit there shows that the prompt has been all round
+        return 0
+    return shuffler.randrange(ARMS)

@@ -76,7 +76,7 @@ def deployment(tmp_path_factory):
 
 
 def test_verify_says_isolated_before_and_after_a_restart_of_the_engine(deployment, tmp_path):
-    flags = ("--ca", deployment.ca, "--repeats", 1)
+    flags = ("--ca", deployment.ca, "--repeats", 1, "--replicas", 1)
     assert verify(URL, *flags, "--save", tmp_path / "saved", **deployment.keys)["verdict"] == "isolated"
     started = inspect("vllm")["State"]["StartedAt"]
     docker("compose", "stop", "vllm")

@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,7 @@ from tests.servers import serving
 from tests.verify import verify
 
 SMALL = ("--prompt-words", 90, "--repeats", 1)
+ONE_REPLICA = ("--replicas", 1)
 MESSAGES = ("--endpoint", "messages")
 COUNTED = ("--endpoint", "responses", *MESSAGES)  # these two always have counts
 
@@ -34,7 +36,8 @@ def modelled_time(monkeypatch, request):
         monkeypatch.setattr(shuffler, name, getattr(seeded, name))
     monkeypatch.setattr("extproc.verify.target.perf_counter", lambda: Clock.seconds)
     monkeypatch.setattr("extproc.verify.target.sleep", lambda _: None)
-    monkeypatch.setattr("extproc.verify.audit._LONG_WORDS", 270)
+    monkeypatch.setattr("extproc.verify.fleet._MOST_AT_ONCE", 1)  # all the engines move one clock
+    monkeypatch.setattr("extproc.verify.long_prompt.MOST_WORDS", 400)
 
 
 class Faulty(Engine):
@@ -97,18 +100,23 @@ async def front(request, handler):
     return await handler(request)
 
 
-def plain(site, engine, *middlewares):
+def plain(site, engine, *middlewares, replicas=ONE_REPLICA):
     """Starts an engine behind `front`, without Envoy, and gives a function that verifies it."""
     url = f"http://127.0.0.1:{site.enter_context(serving(app_of(engine, *middlewares, front)))}"
-    return lambda *flags, run=verify, **keys: run(url, *SMALL, *flags, **keys)
+    return lambda *flags, run=verify, **keys: run(url, *SMALL, *replicas, *flags, **keys)
 
 
-def behind_saltgate(site, engine, *middlewares, config=None):
+def behind_saltgate(site, engine, *middlewares, config=None, replicas=ONE_REPLICA):
     """The same behind a real Envoy and the sidecar."""
     site.open(config, f"http://127.0.0.1:{site.enter_context(serving(app_of(engine, *middlewares)))}")
-    return lambda *flags, run=verify, **keys: run(site.url, "--ca", site.state.ca, *SMALL, *flags, **keys)
+    return lambda *flags, run=verify, **keys: run(site.url, "--ca", site.state.ca, *SMALL, *replicas, *flags, **keys)
 
 
 def row(result, name):
     (check,) = [check for check in result["cache"] + result["exposure"] if check["name"].startswith(name)]
     return check
+
+
+def assert_the_estimate_is_near(result):
+    estimate = int(re.search(r"takes about (\d+) requests", result["stderr"])[1])
+    assert 0.8 * result["requests"] <= estimate <= 1.2 * result["requests"]

@@ -13,12 +13,14 @@ from aiohttp import web
 
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.local.standin.cache import ExternalTier, MemoryTier
+from extproc.local.standin.cache import ExternalTier, MemoryTier, block_hashes, common_length
 from extproc.local.standin.engine import Engine
-from extproc.local.standin.server import make_app
+from extproc.local.standin.server import make_app, public_tokens
+from extproc.public_prompts import load
 from extproc.verify.apis import APIS, Case, Mode
-from extproc.verify.audit import _LONG_WORDS as LONG_WORDS
-from extproc.verify.target import Caller, Target
+from extproc.verify.caller import Caller
+from extproc.verify.long_prompt import MOST_WORDS
+from extproc.verify.target import Target
 from tests.common import ROOT
 from tests.envoy.audited import (
     COUNTED,
@@ -27,9 +29,11 @@ from tests.envoy.audited import (
     Clock,
     Faulty,
     LosesSaltInTheExternalTier,
+    assert_the_estimate_is_near,
     behind_saltgate,
     modelled_time,  # noqa: F401
     plain,
+    row,
 )
 from tests.envoy.test_examples import example
 from tests.people import KEYS
@@ -46,10 +50,11 @@ def test_a_sound_deployment_is_isolated_and_the_plan_is_near(own_envoy, tmp_path
     )
     assert (result["verdict"], result["saltgate_seen"]) == ("isolated", True)
     assert named(result, "not tested") == ["schemas", "stored Responses"]
-    assert (len(named(result, "isolated")), len(named(result, "isolated", "exposure"))) == (30, 4)
-    assert {"schemas", "users within one tenant", "embeddings, long"} < {each["name"] for each in result["untested"]}
-    planned = int(re.match(r"Sending about (\d+) more requests", result["stderr"])[1])
-    assert planned < result["requests"] < 2.5 * planned
+    assert (len(named(result, "isolated")), len(named(result, "isolated", "exposure"))) == (23, 4)
+    assert {"schemas", "users within one tenant", "prompts of over 400 words"} < {
+        each["name"] for each in result["untested"]
+    }
+    assert_the_estimate_is_near(result)
 
     page = (tmp_path / "report.html").read_text()
     assert all(text in page for text in ("<svg", "Kolmogorov-Smirnov", "isolated"))
@@ -59,23 +64,27 @@ def test_a_sound_deployment_is_isolated_and_the_plan_is_near(own_envoy, tmp_path
 
 def test_a_salt_lost_on_one_endpoint(own):
     result = plain(own, Faulty(lambda job: job.path == "/v1/messages"))(*COUNTED)
-    assert [name.split(",")[0] for name in named(result, "leak")] == ["messages"] * 5
-    assert [name.split(",")[0] for name in named(result, "isolated")] == ["responses"] * 5
+    assert [name.split(",")[0] for name in named(result, "leak")] == ["messages"] * 3
+    assert [name.split(",")[0] for name in named(result, "isolated")] == ["responses"] * 4
 
 
 def test_a_salt_lost_on_streams_only(own):
     result = plain(own, Faulty(lambda job: job.stream))("--endpoint", "chat")
     assert named(result, "leak") == [
-        "chat, stream",
-        "chat, stream, every salt carrier",
-        "chat, stream without usage, timed",
+        "chat, streamed",
+        "chat, streamed, with the same client salt",
+        "chat, streamed without usage",
     ]
-    assert named(result, "isolated") == ["chat, whole", "chat, whole, every salt carrier", "chat, whole, long"]
+    assert named(result, "isolated") == [
+        "chat, not streamed",
+        "chat, not streamed, with the same client salt",
+        "chat, a prompt of 400 words",
+    ]
 
 
 @TWINS
-@pytest.mark.parametrize(("reader", "direction"), [("alice", "A on B's"), ("globex", "B on A's")])
-def test_a_leak_in_one_direction(own, reader, direction, leaks, verdict):
+@pytest.mark.parametrize(("reader", "name"), [("alice", "A"), ("globex", "B")])
+def test_a_leak_in_one_direction(own, reader, name, leaks, verdict):
     class OneWay(Faulty):
         def tiers(self, job):
             tiers = super().tiers(job)
@@ -85,22 +94,64 @@ def test_a_leak_in_one_direction(own, reader, direction, leaks, verdict):
 
     result = plain(own, OneWay())(*MESSAGES)
     assert result["verdict"] == verdict
-    assert result["cache"][0]["detail"].startswith(direction if leaks else "both ways")
+    detail = result["cache"][0]["detail"]
+    assert detail.startswith(f"{name} got 9") if leaks else detail.endswith("with the tenants swapped.")
 
 
-@pytest.mark.parametrize("leaks", [False, True])
-def test_a_leak_of_long_prompts_only(own, monkeypatch, leaks):
-    monkeypatch.setattr("extproc.verify.audit._LONG_WORDS", LONG_WORDS)
-    result = plain(own, Faulty(lambda job: leaks and len(job.tokens) > 512))(*MESSAGES)
-    assert named(result, "leak") == ["messages, whole, long"] * leaks
-    assert result["verdict"] == ("leak" if leaks else "isolated")
+@TWINS
+@pytest.mark.parametrize("hide_counts", [False, True])
+def test_a_salt_lost_only_on_the_longest_prompts(own, monkeypatch, hide_counts, leaks, verdict):
+    monkeypatch.setattr("extproc.verify.long_prompt.MOST_WORDS", MOST_WORDS)
+    result = plain(own, Faulty(lambda job: leaks and len(job.tokens) > 15_000, hide_counts))(*MESSAGES)
+    assert named(result, "leak") == ["messages, a prompt of 16,000 words"] * leaks
+    assert (result["verdict"], result["long_prompt_words"]) == (verdict, 16_000)
+
+
+@TWINS
+def test_a_store_of_whole_large_chunks_that_ignores_the_salt(own, leaks, verdict):
+    """The ends of the later long prompts are too short to fill a chunk, so only the first can show this."""
+
+    class Chunked(Faulty):
+        async def prefill(self, job):
+            chunk = (None if leaks else job.salt, *job.tokens[:256])
+            if len(job.tokens) > 256 and chunk in chunks:
+                self.memory.store(self.tiers(job)[0][1][:16])
+            chunks.add(chunk)
+            return await super().prefill(job)
+
+    chunks = set()
+    assert row(plain(own, Chunked())(*MESSAGES), "messages, a prompt of")["verdict"] == verdict
 
 
 def test_a_model_that_refuses_the_long_prompt_gets_the_longest_that_it_takes(own, monkeypatch):
     monkeypatch.setattr("extproc.local.standin.server.MAX_TOKENS", 250)
-    result = plain(own, Faulty(lambda job: len(job.tokens) > 140))(*MESSAGES)
-    assert (result["long_prompt_words"], named(result, "leak")) == (151, ["messages, whole, long"])
-    assert {"name": "prompts of over 151 words", "reason": "the model refuses them"} in result["untested"]
+    result = plain(own, Faulty(lambda job: len(job.tokens) > 200))(*MESSAGES)
+    assert (result["long_prompt_words"], named(result, "leak")) == (210, ["messages, a prompt of 210 words"])
+    assert "prompts of over 210 words" in [untested["name"] for untested in result["untested"]]
+
+
+@pytest.mark.parametrize(("past_the_end", "verdict"), [(0, "isolated"), (16, "leak"), (64, "leak")])
+def test_sharing_must_end_where_a_public_prompt_does(own, tmp_path, past_the_end, verdict):
+    class Generous(Faulty):
+        def tiers(self, job):
+            shared = common_length(self.public[0], job.tokens)
+            shared += past_the_end * (shared == len(self.public[0]))
+            return [(self.memory, block_hashes(job.tokens, job.salt, None, shared))]
+
+    (file := tmp_path / "public.yaml").write_text(json.dumps({"prompts": [{"prompt": "Be kind. " * 50}]}))
+    result = plain(own, Generous(public=public_tokens(load(file))))(
+        "--endpoint", "completions", "--public-prompts", file
+    )
+    assert (row(result, "public prompt 1")["verdict"], result["verdict"]) == (verdict, verdict)
+    assert "not shared" not in row(result, "public prompt 1")["detail"]
+
+
+def test_a_public_prompt_that_the_engine_does_not_share_is_named(own, tmp_path):
+    entry = {"messages": [{"role": "system", "content": "Be kind. " * 50}]}
+    (file := tmp_path / "public.yaml").write_text(json.dumps({"prompts": [entry, {"prompt": "For completions."}]}))
+    result = plain(own, Faulty())(*MESSAGES, "--public-prompts", file)
+    assert "The public text itself was not shared" in row(result, "public prompt 1")["detail"]
+    assert (result["verdict"], named(result, "not tested")) == ("isolated", ["public prompt 2"])
 
 
 @TWINS
@@ -122,7 +173,7 @@ def test_where_the_clock_shows_nothing_the_counts_are_an_assumption(own):
         async def spend(self, seconds):
             Clock.seconds += 0.1
 
-    result = plain(own, Even())(*MESSAGES, "--replicas", 1, "--strict")
+    result = plain(own, Even())(*MESSAGES, "--strict")
     assert result["verdict"] == "inconclusive"
     assert ["counts are true" in each for each in result["assumptions"]] == [True]
 
@@ -139,7 +190,7 @@ def test_a_count_that_shows_a_leak_in_a_later_trial_only(own):
 
     engine = Once()
     engine.seen = set()
-    assert named(plain(own, engine)(*MESSAGES), "leak") == ["messages, whole"]
+    assert named(plain(own, engine)(*MESSAGES), "leak") == ["messages, not streamed"]
 
 
 def test_a_tenants_own_hit_on_a_long_chat_template_is_no_leak(own, monkeypatch):
@@ -152,14 +203,15 @@ def test_a_tenants_own_hit_on_a_long_chat_template_is_no_leak(own, monkeypatch):
     monkeypatch.setattr("extproc.verify.trials.shuffler.shuffle", list.reverse)  # the probe comes last
     # Only the counts are judged here. The timing of all cases together relies on the shuffle.
     rows = [each for each in plain(own, Templated())(*MESSAGES)["cache"] if each["name"].startswith("messages")]
-    assert [(each["verdict"], each["counts"]["other"]) for each in rows] == [("isolated", 80)] * 5
+    assert [(each["verdict"], each["counts"]["other"]) for each in rows[:4]] == [("isolated", 80)] * 4
 
 
 @TWINS
 def test_hidden_counts_are_timed_and_never_taken_for_zero(own, leaks, verdict):
     result = plain(own, Faulty(lambda job: leaks, hide_counts=True))("--endpoint", "responses")
     assert result["verdict"] == verdict
-    assert {name.endswith("timed") for name in named(result, verdict)} == {True}
+    decided = [check for check in result["cache"] if check["verdict"] == verdict]
+    assert {(check["counts"], bool(check["timings"])) for check in decided} == {(None, True)}
 
 
 @pytest.mark.parametrize("api", APIS, ids=lambda api: api.name)
@@ -171,8 +223,8 @@ def test_the_real_clock_runs_until_the_first_token_and_not_the_opening_of_a_stre
             await asyncio.sleep(0.1)
 
     monkeypatch.undo()
-    with serving(make_app(Slow())) as port, Target(f"http://127.0.0.1:{port}", None, "m", lambda: None) as target:
-        assert target.ask(Caller("A"), Case(api, Mode.STREAM), "Hello").milliseconds > 90
+    with serving(make_app(Slow())) as port, Target(f"http://127.0.0.1:{port}", None) as target:
+        assert target.ask(Caller("A"), Case(api, "m", Mode.STREAM), "Hello").milliseconds > 90
 
 
 def test_caching_off_is_inconclusive(own):
@@ -252,7 +304,9 @@ def test_a_careless_front_end_fails_each_check_and_its_text_stays_text(tmp_path)
         result = verify(
             f"http://127.0.0.1:{port}", *SMALL, *flags, "--must-be-closed", f"127.0.0.1:{door.getsockname()[1]}"
         )
-    assert named(result, "leak") == ["messages, whole, cache_salt", "messages, stream, cache_salt"]
+    assert named(result, "leak") == [
+        f"messages, {mode}, with the same client salt in cache_salt" for mode in ("not streamed", "streamed")
+    ]
     assert [check["verdict"] for check in result["exposure"]] == ["leak"] * 4
     page = (tmp_path / "report.html").read_text()
     assert "&lt;script&gt;" in page

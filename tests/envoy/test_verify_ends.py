@@ -2,7 +2,13 @@
 
 import asyncio
 import itertools
+import json
+import os
 import re
+import signal
+import subprocess
+import sys
+import threading
 
 import pytest
 from aiohttp import web
@@ -23,8 +29,9 @@ from tests.envoy.audited import (
     plain,
     row,
 )
+from tests.people import KEYS
 from tests.servers import serving
-from tests.verify import invoke, verify
+from tests.verify import invoke, named, verify
 
 
 def answering(path, text):
@@ -43,8 +50,7 @@ def test_a_reply_of_5000_brackets(own, path):
 def test_a_model_id_with_half_a_surrogate_pair(own, tmp_path):
     run = plain(own, Faulty(), answering("/v1/models", r'{"data": [{"id": "m\ud83d"}, {"id": "\ud83d"}]}'))
     result = run(*MESSAGES)
-    assert (result["verdict"], result["model"]) == ("isolated", "m?")
-    assert "prompts to the other models" in [each["name"] for each in result["untested"]]
+    assert (result["verdict"], result["models"]) == ("isolated", ["m?", "?"])
     flags = ("--report", tmp_path / "report.html", "--save", tmp_path / "saved.json")
     assert run(*MESSAGES, *flags, run=invoke).exit_code == 0
     assert "m?" in (tmp_path / "report.html").read_text()
@@ -69,7 +75,7 @@ def test_a_stream_of_only_pings(own, monkeypatch):
     port = own.enter_context(serving(app_of(Faulty(), front, on_streams)))
     result = verify(f"http://127.0.0.1:{port}", *SMALL, *MESSAGES)
     assert result["verdict"] == "inconclusive"
-    assert "no whole reply in 120 s" in row(result, "the deployment answers")["detail"]
+    assert "no whole reply in 120 s" in row(result, "the audit runs")["detail"]
 
 
 @pytest.mark.parametrize(("every", "verdict"), [(11, "isolated"), (1, "inconclusive")])
@@ -108,7 +114,8 @@ def test_a_closed_pipe_is_no_verdict(monkeypatch):
 
 def test_a_wrong_key_is_inconclusive(own_envoy):
     result = behind_saltgate(own_envoy, Faulty())(*MESSAGES, b="wrong")
-    assert (result["verdict"], result["cache"][0]["detail"]) == ("inconclusive", "B got status 401")
+    (only,) = result["cache"]
+    assert (result["verdict"], "B got status 401" in only["detail"]) == ("inconclusive", True)
 
 
 @pytest.mark.parametrize(("a", "b"), [("", ""), ("a", ""), ("a", "a")])
@@ -120,5 +127,78 @@ def test_a_deployment_that_does_not_answer_is_inconclusive_in_the_table():
     run = invoke(f"http://127.0.0.1:{free_port()}")
     assert run.exit_code == 3
     assert re.search(
-        r"the deployment answers +inconclusive +A got no reply.*Verdict: inconclusive", run.stdout, re.DOTALL
+        r"the audit runs to its end +inconclusive +A got no reply.*Verdict: inconclusive", run.stdout, re.DOTALL
     )
+
+
+def expiring(expires, on_expiry=lambda: None):
+    """A front end that takes A's first token until `expires` says so of a request, and a second token for good."""
+    expired = []
+
+    @web.middleware
+    async def tokens(request, handler):
+        if request.headers.get("authorization") == "Bearer first":
+            if not expired and expires(request):
+                expired.append(on_expiry())
+            if expired:
+                return web.Response(status=401)
+        if request.headers.get("authorization") == "Bearer second":
+            request = request.clone(headers={"authorization": "Bearer first"})
+        return await handler(request)
+
+    return tokens
+
+
+def after(requests):
+    numbers = itertools.count()
+    return lambda _: next(numbers) >= requests
+
+
+def test_an_expired_token_stops_the_run_with_one_message(own):
+    result = plain(own, Faulty(), expiring(after(20)))(*MESSAGES, a="first")
+    assert (result["verdict"], named(result, "inconclusive")) == ("inconclusive", ["the audit runs to its end"])
+    assert "A's key or token worked at first, and has since expired" in result["gaps"][0]
+
+
+@pytest.mark.parametrize(("expires", "verdict"), [(False, "leak"), (True, "inconclusive")])
+def test_a_401_for_an_expired_token_does_not_pass_for_a_closed_endpoint(own, expires, verdict):
+    tokens = expiring(lambda request: expires and "nowhere" in request.path)
+    assert plain(own, Faulty(), tokens, answering("/metrics", "hits 7"))(*MESSAGES, b="first")["verdict"] == verdict
+
+
+def test_a_front_end_may_close_an_endpoint_with_a_401(own):
+    @web.middleware
+    async def strict(request, handler):
+        return await handler(request) if request.path in ("/v1/messages", "/v1/models") else web.Response(status=401)
+
+    assert plain(own, Faulty(), strict)(*MESSAGES)["verdict"] == "isolated"
+
+
+def test_a_token_that_is_renewed_in_its_file_carries_the_run_on(own, tmp_path):
+    (file := tmp_path / "token").write_text("\ufefffirst\r\n")
+    run = plain(own, Faulty(), expiring(after(20), lambda: file.write_text("second\n")))
+    assert run(*MESSAGES, "--key-file-a", file, a="")["verdict"] == "isolated"
+    assert file.read_text() == "second\n"
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_writes_its_report_without_waiting_for_a_reply(own, tmp_path, interruption):
+    hangs, is_late = threading.Event(), after(40)
+
+    @web.middleware
+    async def hanging(request, handler):
+        if is_late(request):
+            hangs.set()
+            while request.transport and not request.transport.is_closing():
+                await asyncio.sleep(0.05)
+        return await handler(request)
+
+    url = f"http://127.0.0.1:{own.enter_context(serving(app_of(Faulty(), hanging, front)))}"
+    command = [sys.executable, "-m", "extproc", "verify", url, *MESSAGES, "--json", "--report", tmp_path / "page.html"]
+    keys = {"KEY_TENANT_A": KEYS["alice"], "KEY_TENANT_B": KEYS["globex"]}
+    with subprocess.Popen(command, env=os.environ | keys, stdout=subprocess.PIPE) as process:
+        assert hangs.wait(120)
+        process.send_signal(interruption)
+        result = json.loads(process.communicate(timeout=100)[0])
+    assert (process.returncode, result["verdict"]) == (3, "inconclusive")
+    assert "The audit stopped early. It was interrupted." in (tmp_path / "page.html").read_text()

@@ -1,5 +1,6 @@
 """`saltgate verify` where there are several replicas, or may be."""
 
+import asyncio
 import re
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from tests.envoy.audited import (
     Faulty,
     Replicas,
     app_of,
+    assert_the_estimate_is_near,
     behind_saltgate,
     modelled_time,  # noqa: F401
     plain,
@@ -57,13 +59,39 @@ def test_one_leaking_replica_of_eight_is_found_and_named(fleet):
     result = run("--replicas", 8)
     assert result["replicas"] == sorted(addresses)
     assert {check["replica"] for check in result["cache"] if check["verdict"] == "leak"} == {addresses[5]}
-    assert all(addresses[5] in name for name in named(result, "leak"))
+
+
+def test_replicas_are_probed_side_by_side_and_each_gets_one_request_at_a_time(fleet, monkeypatch):
+    """Each replica holds its first long prompt back until all have one."""
+    waiting, overlaps = set(), []
+
+    class Waiting(Faulty):
+        is_busy = False
+
+        async def prefill(self, job):
+            if len(job.tokens) < 80:  # a greeting, or Envoy's health check
+                return await super().prefill(job)
+            overlaps.append(self.is_busy)
+            self.is_busy = True
+            waiting.update([id(self)] * (len(job.tokens) > 300))
+            while id(self) in waiting and len(waiting) < 3:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.002)
+            self.is_busy = False
+            return await super().prefill(job)
+
+    monkeypatch.setattr("extproc.verify.fleet._MOST_AT_ONCE", 16)
+    monkeypatch.setattr("extproc.verify.trials.LOOKS", (1,))  # the modelled clock says nothing here
+    result = fleet([Waiting() for _ in range(3)])[0]("--replicas", 3)
+    assert len([check for check in result["cache"] if "replicas share" in check["name"]]) == 3
+    assert (len(waiting), any(overlaps)) == (3, False)
 
 
 def test_a_sound_fleet_needs_no_assumption_but_each_replica_must_be_seen(fleet):
     run, addresses = fleet([Faulty(), Faulty()])
     result = run("--strict", "--replicas", 2)
     assert (result["verdict"], result["assumptions"], result["replicas"]) == ("isolated", [], sorted(addresses))
+    assert_the_estimate_is_near(result)
     result = run("--replicas", 3)
     assert result["stated_replicas"] == 3
     assert (result["verdict"], named(result, "inconclusive")) == ("inconclusive", ["every replica is tested"])
@@ -90,8 +118,10 @@ def test_a_leak_only_through_a_cache_that_replicas_share(fleet, leaks):
     two.outbox = one.inbox = MemoryTier()
     result = fleet([one, two])[0]()
     assert result["verdict"] == ("leak" if leaks else "isolated")
-    assert [check["verdict"] for check in result["cache"] if ", from " in check["name"]] == [result["verdict"]] * 2
-    assert all(", from " in name for name in named(result, "leak"))
+    assert [check["verdict"] for check in result["cache"] if "replicas share" in check["name"]] == [
+        result["verdict"]
+    ] * 2
+    assert all("replicas share" in name for name in named(result, "leak"))
 
 
 def test_audit_tenants_on_a_listener_without_a_hash_policy_are_never_isolated(fleet):
@@ -134,18 +164,18 @@ def verdict_line(run):
 
 
 def test_a_balancer_that_keeps_the_tenants_apart_passes_only_on_a_stated_assumption(own):
-    run = partial(plain(own, ByTenant()), *MESSAGES, run=invoke)
-    code, line = verdict_line(run())
+    run = partial(plain(own, ByTenant(), replicas=()), *MESSAGES, run=invoke)
+    code, line = verdict_line(run("--no-strict"))
     assert code == 0
     assert re.match("Verdict: isolated, assuming .* same replica.* nothing shows that saltgate is on the path", line)
-    assert run("--strict").exit_code == run("--replicas", 2).exit_code == 3
+    assert run().exit_code == run("--no-strict", "--replicas", 2).exit_code == 3
 
 
 def test_ordinary_keys(own_envoy):
-    run = partial(behind_saltgate(own_envoy, Faulty()), *MESSAGES, run=invoke)
-    code, line = verdict_line(run())
+    run = partial(behind_saltgate(own_envoy, Faulty(), replicas=()), *MESSAGES, run=invoke)
+    code, line = verdict_line(run("--no-strict"))
     assert (code, "assuming" in line, "nothing shows" in line) == (0, True, False)
-    assert run("--strict").exit_code == 3
+    assert run().exit_code == run("--strict").exit_code == 3
     code, line = verdict_line(run("--strict", "--replicas", 1))
     assert (code, "assuming" in line) == (0, False)
 
@@ -174,4 +204,7 @@ def test_scope_none_is_a_leak_even_where_the_tenants_never_meet(own_envoy):
 @pytest.mark.parametrize(("repeats", "verdicts"), [(3, ["leak"]), (1, ["leak", "inconclusive"])])
 def test_leaky_replicas_are_never_called_isolated(own, repeats, verdicts):
     replicas = Replicas([Faulty(lambda job: True) for _ in range(3)])
-    assert plain(own, replicas)("--endpoint", "messages", "--repeats", repeats)["verdict"] in verdicts
+    assert (
+        plain(own, replicas, replicas=())("--no-strict", "--endpoint", "messages", "--repeats", repeats)["verdict"]
+        in verdicts
+    )

@@ -24,16 +24,16 @@ from tests.verify import named, verify
 @pytest.mark.parametrize(("media", "verdict"), [("scoped", "isolated"), ("shared", "leak")])
 def test_images(own_envoy, media, verdict):
     result = behind_saltgate(own_envoy, Faulty(), config=configured(media=media))("--endpoint", "images")
-    assert named(result, verdict) == [f"images on {api}, timed" for api in ("chat", "responses", "messages")]
+    assert named(result, verdict) == [f"images on {api}" for api in ("chat", "responses", "messages")]
     assert result["verdict"] == verdict
 
 
 @pytest.mark.parametrize(
     ("shared", "flags", "found", "verdict"),
     [
-        (False, ["--strict"], "isolated", "isolated"),
-        (True, [], "shared", "isolated"),
-        (True, ["--strict"], "leak", "leak"),
+        (False, [], "isolated", "isolated"),
+        (True, ["--no-strict"], "shared", "isolated"),
+        (True, [], "leak", "leak"),
     ],
 )
 def test_schemas(own, shared, flags, found, verdict):
@@ -48,21 +48,23 @@ def test_schemas(own, shared, flags, found, verdict):
             compiled.add(key)
         return response
 
-    result = plain(own, Faulty(), grammars)(*MESSAGES, "--endpoint", "schemas", "--replicas", 1, *flags)
+    result = plain(own, Faulty(), grammars)(*MESSAGES, "--endpoint", "schemas", *flags)
     check = row(result, "schemas")
-    assert (check["verdict"], result["verdict"], "guidance" in check["detail"]) == (found, verdict, shared)
+    assert (check["verdict"], result["verdict"], "plugin" in check["detail"]) == (found, verdict, shared)
 
 
 @pytest.mark.parametrize("leaks", [False, True])
 @pytest.mark.parametrize(("name", "path"), [("batch", "batch"), ("embeddings", "embeddings"), ("scoring", "rerank")])
 def test_batch_embeddings_and_scoring(own, name, path, leaks):
     result = plain(own, Faulty(lambda job: leaks and job.path.endswith(path)))("--endpoint", name)
-    assert row(result, name)["verdict"] == result["verdict"] == ("leak" if leaks else "isolated")
+    assert result["verdict"] == ("leak" if leaks else "isolated")
+    assert {name, f"{name}, a prompt of 400 words"} <= set(named(result, result["verdict"]))
 
 
 def test_a_probe_that_could_not_have_hit_is_not_tested(own):
     result = plain(own, Faulty(memory=MemoryTier(capacity=0)))("--endpoint", "embeddings")
-    assert (named(result, "not tested"), result["verdict"]) == (["embeddings"], "inconclusive")
+    assert named(result, "not tested") == ["embeddings, a prompt of 400 words", "embeddings"]
+    assert (result["verdict"], result["long_prompt_words"]) == ("inconclusive", 0)
 
 
 def test_stored_responses_behind_saltgate(own_envoy):
@@ -74,7 +76,7 @@ def test_stored_responses_behind_saltgate(own_envoy):
 def test_stored_responses_that_anyone_can_continue(own):
     result = plain(own, Faulty(stores_responses=True))("--endpoint", "responses")
     assert named(result, "leak") == ["stored Responses"]
-    assert row(result, "stored Responses")["detail"] == "B can continue a response of A's"
+    assert row(result, "stored Responses")["detail"] == "B can continue a response that A has stored."
 
 
 @pytest.mark.parametrize("path", ["/v1/messages/render", "/v1/responses/render"])

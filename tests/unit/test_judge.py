@@ -4,15 +4,18 @@ import random
 from collections import Counter
 from itertools import count
 from statistics import median
+from typing import NamedTuple
 
 import pytest
 
 from extproc.verify import judge
 from extproc.verify.apis import APIS, Api, Case
-from extproc.verify.audit import Audit, Options
+from extproc.verify.audit import Audit
+from extproc.verify.caller import Caller
+from extproc.verify.options import Options
 from extproc.verify.prompts import Prompts
 from extproc.verify.results import Check, Counts, Timings, Verdict, overall
-from extproc.verify.target import Caller, Reply, Sample, Target
+from extproc.verify.target import Reply, Sample, Target
 from extproc.verify.trials import Probe, Trials
 
 A, B = Caller("A"), Caller("B")
@@ -42,7 +45,7 @@ class Deployment(Target):
     """The same noise, for a whole audit. The counts, where there are some, never show the leak."""
 
     def __init__(self, seed, leaks, counts):
-        super().__init__("http://simulated.invalid", None, "m", lambda: None)
+        super().__init__("http://simulated.invalid", None)
         self.cache, self.leaks, self.counts = Simulated(seed), leaks, counts
 
     def request(self, *_):
@@ -51,31 +54,42 @@ class Deployment(Target):
     def ask(self, caller, case, subject, key=None):
         self.requests += 1
         cached = 384 * (caller in self.cache.senders.get(subject, ()))
-        self.cache.leak_speed_up = self.cache.own_speed_up if self.leaks(caller, subject[1]) else 1
+        words = subject.words + len(case.preamble.split())
+        self.cache.leak_speed_up = self.cache.own_speed_up if self.leaks(caller, words) else 1
         return Sample(cached if self.counts else None, self.cache.ask(caller, case, subject).milliseconds)
 
     def greet(self, *_):
-        return Sample(None, 1)
+        return Sample(0 if self.counts else None, 1)
+
+
+class Numbered(NamedTuple):
+    """In place of a prompt, which would take long to make."""
+
+    number: int
+    words: int
+
+    def split(self):
+        return ["word"] * min(self.words, 2000)
 
 
 @pytest.fixture(autouse=True)
 def numbered_prompts(monkeypatch):
     numbers = count()
-    monkeypatch.setattr(Api, "fresh", lambda _, words: (next(numbers), words))
+    monkeypatch.setattr(Api, "fresh", lambda _, words: Numbered(next(numbers), words))
     monkeypatch.setattr(Api, "sibling", lambda api, _, words: api.fresh(words))
     monkeypatch.setattr("extproc.verify.trials.shuffler", random.Random(0))
 
 
 def timings(**how):
-    probe = Probe(Case(APIS[0]), A, B, 400)
-    done = [Trials(Simulated(seed, **how), 1, 15, lambda *_: None).time([probe]) for seed in range(1000)]
-    verdicts = Counter(verdict for verdict, _, _ in done)
-    print(dict(verdicts), "median trials:", median(len(each.own) for _, _, each in done))
+    probe = Probe(Case(APIS[0], "m"), A, B, 400)
+    done = [Trials(Simulated(seed, **how), 1, 15).time("", [probe]) for seed in range(1000)]
+    verdicts = Counter(row.verdict for row in done)
+    print(dict(verdicts), "median trials:", median(len(row.timings.own) for row in done))
     return verdicts
 
 
 def audits(number, leaks, counts, endpoints=tuple(api.name for api in APIS)):
-    options = Options(A, B, endpoints=endpoints, repeats=1)
+    options = Options(A, B, models=["m"], endpoints=endpoints, repeats=1, replicas=1)
     done = [Audit(Deployment(seed, leaks, counts), options, lambda *_: None).run() for seed in range(number)]
     verdicts = Counter(each.verdict for each in done)
     print(dict(verdicts), "median trials:", median(each.requests // 4 for each in done))
@@ -149,7 +163,7 @@ def test_isolated_needs_a_control_and_a_bound(timings, verdict):
     ],
 )
 def test_b_is_judged_against_a_prompt_that_nobody_sent(own, other, never, verdict):
-    assert judge.by_counts(Counts(own, other, never))[0] is verdict
+    assert judge.by_counts(Counts(own, other, never)) is verdict
 
 
 def test_a_hit_on_the_probers_own_opening_is_no_leak_however_large_the_blocks(monkeypatch):
@@ -164,10 +178,10 @@ def test_a_hit_on_the_probers_own_opening_is_no_leak_however_large_the_blocks(mo
             return Sample(cached, 1)
 
     monkeypatch.setattr(Api, "sibling", lambda api, prompt, words: (prompt[0], api.fresh(words)))
-    trials = Trials(LargeBlocks(), 1, 15, lambda *_: None)
-    counts = [trials.run(Probe(Case(APIS[0]), A, B, 400)).counts for _ in range(20)]
+    trials = Trials(LargeBlocks(), 1, 15)
+    counts = [trials.run(Probe(Case(APIS[0], "m"), A, B, 400)).counts for _ in range(20)]
     assert {each.other for each in counts} == {0, 128}
-    assert {judge.by_counts(each)[0] for each in counts} == {Verdict.ISOLATED}
+    assert {judge.by_counts(each) for each in counts} == {Verdict.ISOLATED}
 
 
 def test_closed_doors_alone_are_not_isolation():
@@ -177,5 +191,5 @@ def test_closed_doors_alone_are_not_isolation():
 def test_a_sibling_shares_only_its_opening():
     prompt = Prompts(400).fresh()
     sibling = Prompts(100).sibling(prompt).split()
-    assert (len(sibling), sibling[:6]) == (400, prompt.split()[:6])
+    assert (len(sibling), sibling[:6]) == (100, prompt.split()[:6])
     assert sibling[:20] != prompt.split()[:20]

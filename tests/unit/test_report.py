@@ -13,6 +13,8 @@ RESULT = Result(
     verdict=Verdict.ISOLATED,
     url="https://llm.example.com",
     model="small",
+    models=["small", "large"],
+    gaps=["Direct access to vLLM was not tested."],
     started="2026-03-04T05:06:07+00:00",
     seconds=12.3,
     requests=45,
@@ -41,11 +43,15 @@ def test_the_top_gives_the_verdict_with_its_caveat_and_the_facts_of_the_run():
     page = sections()
     for fact in (
         "isolated, assuming that the counts are true",
+        "from the other's. Direct access to vLLM was not tested. Deployment",
+        "Models small, large",
+        "prompts of up to 1,200 words",
         "https://llm.example.com",
         "2026-03-04 05:06 UTC",
         "A (key id aaaa) and B (key id bbbb)",
-        "met on 2: 10.0.0.1:8000, 10.0.0.2:8000",
-        "Tested chat Assumptions That the counts are true.",
+        "sent to 2: 10.0.0.1:8000, 10.0.0.2:8000",
+        "Tested chat Length",
+        "Assumptions That the counts are true.",
     ):
         assert fact in page["top"]
     assert "scoring not served" in page["Not tested"]
@@ -61,7 +67,7 @@ def test_on_a_fleet_the_leak_comes_first_with_its_replica_and_the_plots_are_few(
     sound = [Check(f"all cases, on r{number}", Verdict.ISOLATED, "", timings=TIMED) for number in range(14)]
     doubt = Check("batch", Verdict.INCONCLUSIVE, "unclear", timings=GLANCE)
     page = sections(cache=[*sound, doubt, Check("chat", Verdict.LEAK, "hit", timings=TIMED, replica="r7")])
-    assert re.fullmatch("Check Verdict Evidence chat on r7 leak hit .* batch inconclusive unclear", page["Findings"])
+    assert re.fullmatch("Check Verdict Evidence chat r7 leak hit .* batch inconclusive unclear", page["Findings"])
     assert re.findall(r"\w+: (\w+)", page["Time to first token"].partition("never sent")[2]) == [
         "leak",
         *["isolated"] * 3,
@@ -72,7 +78,14 @@ def test_on_a_fleet_the_leak_comes_first_with_its_replica_and_the_plots_are_few(
 def test_text_stays_text_and_the_page_needs_no_other_file():
     text = r"<script>$\nonsense$</script>"
     check = Check(text, Verdict.LEAK, text, timings=TIMED, replica=text + "2")
-    everywhere = {"url": text, "model": text, "replicas": [text], "assumptions": [text], "tenants": {"A": text}}
+    everywhere = {
+        "url": text,
+        "models": [text],
+        "gaps": [text],
+        "replicas": [text],
+        "assumptions": [text],
+        "tenants": {"A": text},
+    }
     page = render(replace(RESULT, cache=[check], untested=[Untested(text, text)], **everywhere))
     assert "<script" not in page
     assert html.escape(text) in re.search("<svg.*</svg>", page, re.DOTALL)[0]

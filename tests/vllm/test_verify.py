@@ -24,6 +24,12 @@ def connector_url(tmp_path_factory):
 
 
 @pytest.fixture
+def shorter(monkeypatch):
+    """On a CPU, the longest prompt takes minutes. The first test has it."""
+    monkeypatch.setattr("extproc.verify.long_prompt.MOST_WORDS", 1200)
+
+
+@pytest.fixture
 def audited(own):
     """A site, not yet open, in which A's and B's tenants are audit tenants."""
     tenants = TENANTS
@@ -47,39 +53,37 @@ def address(url):
     return url.removeprefix("http://")
 
 
-def test_isolated_through_saltgate_by_counts_and_by_timing(audited, vllm_url):
+def test_on_a_default_vllm_only_the_grammar_cache_leaks(audited, vllm_url):
     site = audited.open(upstream=vllm_url)
     result = run("saltgate", site.url, "--ca", site.state.ca, "--replicas", 1)
-    assert (result["verdict"], result["assumptions"], result["replicas"]) == ("isolated", [], [address(vllm_url)])
-    isolated = named(result, "isolated")
-    assert {"all cases, B on A's, timed", "all cases, A on B's, timed"} <= set(isolated)
-    for api in ("chat", "completions", "responses", "messages"):
-        rows = [name for name in isolated if name.startswith(f"{api}, ")]
-        assert len(rows) == (6 if api in ("chat", "completions") else 5)
-        assert any(", long" in name for name in rows)
+    assert (named(result, "leak"), named(result, "inconclusive"), result["assumptions"]) == (["schemas"], [], [])
+    assert (result["replicas"], result["long_prompt_words"] > 7300) == ([address(vllm_url)], True)
+    isolated = [name.split(", ")[0] for name in named(result, "isolated")]
+    assert [isolated.count(api) for api in ("chat", "completions", "responses", "messages")] == [5, 4, 3, 3]
+    assert isolated.count("all text rows timed together") == 2
 
 
-def test_a_leak_straight_against_vllm_by_counts_and_by_timing(vllm_url):
+def test_a_leak_straight_against_vllm_by_counts_and_by_timing(vllm_url, shorter):
     result = run("direct", vllm_url, "--endpoint", "chat")
     assert len(named(result, "leak")) == len(result["cache"]) == 6
-    assert "chat, stream without usage, timed" in named(result, "leak")
+    assert "chat, streamed without usage" in named(result, "leak")
     assert "unsafe endpoints are closed" in named(result, "leak", "exposure")
 
 
-def test_a_leak_through_saltgate_with_a_connector_that_ignores_the_salt(own, connector_url):
+def test_a_leak_through_saltgate_with_a_connector_that_ignores_the_salt(own, connector_url, shorter):
     site = own.open(upstream=connector_url)
     result = run("connector", site.url, "--ca", site.state.ca, "--endpoint", "messages")
     assert len(named(result, "leak")) == len(result["cache"]) == 5
     assert named(result, "leak", "exposure") == []
 
 
-def test_of_two_replicas_the_one_with_that_connector_is_named(audited, vllm_url, connector_url):
+def test_of_two_replicas_the_one_with_that_connector_is_named(audited, vllm_url, connector_url, shorter):
     site = audited.open(upstream=[vllm_url, connector_url])
     result = run("fleet", site.url, "--ca", site.state.ca, "--strict", "--replicas", 2, "--endpoint", "messages")
     assert result["verdict"] == "leak"
     assert set(result["replicas"]) == {address(vllm_url), address(connector_url)}
     assert {check["replica"] for check in result["cache"] if check["verdict"] == "leak"} == {address(connector_url)}
-    assert f"messages, whole, on {address(vllm_url)}" in named(result, "isolated")
+    assert {check["replica"] for check in result["cache"] if check["verdict"] == "isolated"} == {address(vllm_url)}
 
 
 @pytest.mark.parametrize(("settings", "verdict"), [({"media": "shared"}, "leak"), ({}, "isolated")])
@@ -87,4 +91,4 @@ def test_images_leak_only_where_media_are_shared(audited, vision_url, settings, 
     site = audited.open(configured(**settings), upstream=vision_url)
     result = run(f"images-{verdict}", site.url, "--ca", site.state.ca, "--strict", "--endpoint", "images")
     assert result["verdict"] == verdict
-    assert "images on chat, timed" in named(result, verdict)
+    assert "images on chat" in named(result, verdict)

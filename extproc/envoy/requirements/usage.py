@@ -20,7 +20,8 @@ from extproc.findings import WARNING, Finding, rule
 from extproc.problem import Problem
 
 FILTER = "saltgate.usage"
-_LOG_FIELDS = ("request_id", "tenant", "user", "key", "scope", "model", "replica")
+_WHO_FIELDS = ("request_id", "tenant", "user", "key", "scope", "model", "replica")
+_WHY_FIELDS = ("details", "upload_ms", "gateway_ms", "first_byte_ms", "attempts")  # why it was refused, or slow
 
 
 def count_tokens(survey: Survey, scrape_address: Address | None) -> None:
@@ -59,7 +60,7 @@ def log_callers(survey: Survey) -> None:
     for manager in _managers(survey):
         formats = [fields for fields in map(_json_format, manager.access_log) if fields]
         for fields in formats:
-            for name in _LOG_FIELDS:
+            for name in (*_WHO_FIELDS, *_WHY_FIELDS):
                 fields.to_change().setdefault(name, _json_format(ours).data[name])
         if not formats:
             manager.access_log.add(ours.data, 0)

@@ -1,4 +1,4 @@
-"""The probes for what not every deployment serves. Only the clock can judge them."""
+"""The probes for what not every deployment serves or caches. Only the clock can judge most of them."""
 
 import base64
 import io
@@ -11,13 +11,12 @@ from extproc.verify.apis import APIS, Api, Json
 from extproc.verify.prompts import Prompts, nonce, shuffler
 
 GRAMMARS = "schemas"
-GRAMMAR_REMEDY = "Start vLLM with --structured-outputs-config.backend guidance and VLLM_ENFORCE_STRICT_TOOL_CALLING=0"
+GRAMMAR_REMEDY = "The tenants share vLLM's cache of compiled schemas. Install saltgate's plugin in vLLM to separate it."
 _SIDE, _BLOCKS = 448, 14
 
 
 def _png(_words: int) -> str:
     """Random blocks of colour: a large picture in a small file."""
-
     blocks = Image.frombytes("RGB", (_BLOCKS, _BLOCKS), shuffler.randbytes(3 * _BLOCKS**2))
     blocks.resize((_SIDE, _SIDE), Image.Resampling.NEAREST).save(file := io.BytesIO(), "PNG")
     return base64.b64encode(file.getvalue()).decode()
@@ -34,7 +33,7 @@ def _with_image(api: Api, text_type: str, part: Callable[[str], Json]) -> Api:
         content = [{"type": text_type, "text": Prompts(8).fresh()}, part(image)]
         return api.fields([{"role": "user", "content": content}] if api.name == "responses" else content)
 
-    return Api(f"images on {api.name}", api.path, fields, make=_png)
+    return Api(f"images on {api.name}", api.path, fields, make=_png, noun="an image")
 
 
 def _with_schema(schema: object) -> Json:
@@ -47,7 +46,7 @@ def _url(image: str) -> str:
 
 
 _CHAT, _, _RESPONSES, _MESSAGES = APIS
-OTHERS = (
+IMAGE_APIS = (
     _with_image(_CHAT, "text", lambda image: {"type": "image_url", "image_url": {"url": _url(image)}}),
     _with_image(
         _RESPONSES, "input_text", lambda image: {"type": "input_image", "image_url": _url(image), "detail": "auto"}
@@ -57,7 +56,10 @@ OTHERS = (
         "text",
         lambda image: {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": image}},
     ),
-    Api(GRAMMARS, _CHAT.path, _with_schema, make=_schema),
+)
+OPTIONAL_APIS = (
+    *IMAGE_APIS,
+    Api(GRAMMARS, _CHAT.path, _with_schema, make=_schema, noun="a schema"),
     Api(
         "batch",
         f"{_CHAT.path}/batch",
