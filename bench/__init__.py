@@ -1,1 +1,1 @@
-"""Measurements. docs/performance.md says how to run each, and holds the results."""
+"""Measurements. docs/measurements.md says how to run each, and holds the results."""

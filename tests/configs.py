@@ -83,3 +83,14 @@ def pin_responses(config):
 def count_usage(config, address, admin):
     listener.set_admin(config.model, admin)
     fulfil(config.model, Wish(["vllm"], counts_usage=True, usage_address=address))
+
+
+def cel_tree(expression):
+    """CEL's tree for `a.b.c == true`."""
+    path, constant = expression.split(" == ")
+    root, *fields = path.split(".")
+    tree = {"id": 1, "ident_expr": {"name": root}}
+    for field in fields:
+        tree = {"id": tree["id"] + 1, "select_expr": {"operand": tree, "field": field}}
+    right = {"id": tree["id"] + 2, "const_expr": {"bool_value": json.loads(constant)}}
+    return {"id": tree["id"] + 1, "call_expr": {"function": "_==_", "args": [tree, right]}}

@@ -3,7 +3,7 @@
 #   MODEL=Qwen/Qwen3-0.6B docker compose -f docker-compose.yml -f deploy/compose/vllm.yml up
 #
 # MEDIA_DOMAINS lists the hosts, separated by spaces, from which vLLM may fetch media. The default allows none.
-# docs/caches.md gives the reason for each flag and variable.
+# docs/vllm.md gives the reason for each flag and variable.
 
 services:
   # The engine's network has no way out, so the model is fetched beforehand.
@@ -23,7 +23,8 @@ services:
         test -z "$$VLLM_API_KEY" || echo "$$VLLM_API_KEY" >/key/value
         test -s /key/value || python3 -c 'import secrets; print(secrets.token_hex(32))' >/key/value
         chown 10001:0 /key/value && chmod 440 /key/value
-    environment: [VLLM_API_KEY]
+    environment:
+      VLLM_API_KEY: ${VLLM_API_KEY:-}
     network_mode: none
     volumes: ["key:/key"]
 

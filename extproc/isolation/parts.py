@@ -1,4 +1,8 @@
-"""Where vLLM finds content parts, and which of them it takes for media. docs/caches.md lists the shapes."""
+"""Where vLLM finds content parts, and which of them it takes for media, as its parsers in 0.32 and 0.35 have it.
+
+A part without a `uuid` is read by its `type`. A part with a `uuid`, or with no `type`, is read by the first key of
+MODALITIES that it has. So a new `uuid` could turn a part into something else, which media.py must prevent.
+"""
 
 from typing import Any
 

@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from extproc.cli import main
 from tests.chart.helm import objects, rendered
 from tests.common import ROOT
-from tests.configs import EnvoyConfig
+from tests.configs import EnvoyConfig, cel_tree
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
 from tests.people import TENANTS
 from tests.servers import serving
@@ -43,17 +43,6 @@ def merge(target, patch):
             merge(target.setdefault(key, {}), value)
         else:
             target[key] = target.get(key, []) + value if isinstance(value, list) else value
-
-
-def parsed(expression):
-    """CEL's tree for `a.b.c == true`."""
-    path, constant = expression.split(" == ")
-    root, *fields = path.split(".")
-    tree = {"id": 1, "ident_expr": {"name": root}}
-    for field in fields:
-        tree = {"id": tree["id"] + 1, "select_expr": {"operand": tree, "field": field}}
-    right = {"id": tree["id"] + 2, "const_expr": {"bool_value": json.loads(constant)}}
-    return {"id": tree["id"] + 1, "call_expr": {"function": "_==_", "args": [tree, right]}}
 
 
 def size(quantity):
@@ -105,7 +94,7 @@ class EnvoyGateway(Plane):
             ],
             allowed=gate["rules"][0]["principal"]["clientCIDRs"][0].partition("/")[0],
             removed_headers=headers["remove"],
-            gate=parsed(*(each["cel"] for each in gate["rules"])),
+            gate=cel_tree(*(each["cel"] for each in gate["rules"])),
             otherwise=gate["defaultAction"].upper(),
         )
         self.aliases = {"vllm": self.clusters[0]["name"], "saltgate": self.clusters[1]["name"]}

@@ -214,7 +214,7 @@ def test_two_models(own):
         for encoding in ("utf-8", "utf-16"):
             small, large = (body.decode().replace("NAME", name).encode(encoding) for name in ("small", "large"))
             assert site.passed(body=small, who="alice").json["model"] == "small"
-            assert site.post(body=large, who="alice").status_code == 200
+            assert site.post(body=large, who="alice", headers={"x-session-id": "one"}).status_code == 200
     nothing, seen = sorted((replica.take() for replica in replicas), key=len)
     assert nothing == []
     assert [(each.json["model"], each.salt) for each in seen] == [("large", salt_of("v1|prod|tenant|acme"))] * 8

@@ -123,10 +123,10 @@ def test_the_operators_own_hash_policy_still_decides(base, own):
     run = invoke(layout("own-hash-policy"), *base.flags, cluster="vllm")
     assert (findings(run.stdout), "still comes first" in run.stderr) == ([], True)
     with running(base, run.stdout, engines) as client:
-        for headers, prompts in (({"x-session-id": "s"}, "abcdefgh"), ({}, "aaaaaaaa")):
+        for headers, prompts in (({"x-session-id": "s"}, "abcdefgh"), ({}, "aaaa")):  # many more make a hot prompt
             for letter in prompts:
                 assert client.post("/v1/completions", json={"prompt": letter * 3000}, headers=headers).is_success
-            assert sorted(len(engine.take()) for engine in engines.values()) == [0, 0, 0, 8]
+            assert sorted(len(engine.take()) for engine in engines.values()) == [0, 0, 0, len(prompts)]
 
 
 def test_a_config_map_is_patched_in_place(base, own):

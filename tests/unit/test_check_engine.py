@@ -112,5 +112,5 @@ def test_shared_prefixes_and_grammars_fail_and_the_lesser_caches_do_not():
 
 
 def test_the_command_that_the_docs_recommend_has_no_finding():
-    (text,) = re.findall(r"```sh\n([^`]*vllm serve[^`]*)```", (ROOT / "docs/caches.md").read_text())
+    (text,) = re.findall(r"```sh\n([^`]*vllm serve[^`]*)```", (ROOT / "docs/vllm.md").read_text())
     assert json.loads(invoke(SHIPPED, "--json", "--vllm-command", text).stdout)["findings"] == []

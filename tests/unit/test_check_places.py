@@ -6,9 +6,9 @@ import pytest
 
 from extproc.envoy.shipped import USAGE_SCRIPT
 from tests.check import after, before, both, cluster, config_on, named, put, rules, start, typed
+from tests.configs import cel_tree
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE
-from tests.envoy.test_planes import parsed
 from tests.envoy.truth.changes import GUNZIP, ROUTE, early, from_body, header, lua, mutation, script, skippable
 
 OFF, ON = ({"@type": ROUTE + "FilterConfig", "disabled": off} for off in (True, False))
@@ -202,11 +202,11 @@ CASES = {
     ),
     "the same with a FilterConfig": ("no-cluster-gate", config_on(0, "saltgate.cluster_gate", OFF)),
     "a gate that a header skips": ("no-gate", lambda c: skippable(named(c, "saltgate.gate"))),
-    "a gate as a CEL condition": ("", gate_policy(condition=parsed(f"{MARKER} == true"))),
-    "its opposite": ("unknown-gate", gate_policy(condition=parsed(f"{MARKER} == false"))),
+    "a gate as a CEL condition": ("", gate_policy(condition=cel_tree(f"{MARKER} == true"))),
+    "its opposite": ("unknown-gate", gate_policy(condition=cel_tree(f"{MARKER} == false"))),
     "a condition that Envoy doesn't evaluate": (
         "unknown-gate",
-        gate_policy(checked_condition={"expr": parsed(f"{MARKER} == true")}),
+        gate_policy(checked_condition={"expr": cel_tree(f"{MARKER} == true")}),
     ),
     "a gate as a CEL matcher": ("", gate_matcher("metadata.filter_metadata['saltgate'].admitted == true")),
     "that matcher with an alternative": ("unknown-gate", gate_matcher(f"{MARKER} || true")),
