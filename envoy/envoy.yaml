@@ -437,8 +437,8 @@ static_resources:
             request_headers_to_add:
               - header: {key: content-type, value: application/json}
               - header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}
-            # {"prompt":".","max_tokens":1,"cache_salt":"health"}
-            send: {text: 7b2270726f6d7074223a222e222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d}
+            # {"prompt":"Are you well?","max_tokens":1,"cache_salt":"health"}. A prompt of one token crashes vLLM's ExampleConnector.
+            send: {text: 7b2270726f6d7074223a2241726520796f752077656c6c3f222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d}
             expected_statuses: [{start: 200, end: 500}]  # a model that only embeds answers 404
           interval: 2s
           no_traffic_interval: 2s

@@ -167,7 +167,7 @@ static_resources:
               - {header: {key: content-type, value: application/json}}
               - {header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}}
             send:
-              text: 7b2270726f6d7074223a222e222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
+              text: 7b2270726f6d7074223a2241726520796f752077656c6c3f222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
             expected_statuses: [{start: 200, end: 500}]
           interval: 2s
           no_traffic_interval: 2s

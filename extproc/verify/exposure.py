@@ -61,7 +61,7 @@ def _keyless(target: Target, cases: Sequence[Case], by_certificate: bool) -> Che
             return Check(name, Verdict.LEAK, f"{path} served a request that had no credentials.")
         if status >= 500 or status == 429:
             return Check(name, Verdict.INCONCLUSIVE, f"{path} gave status {status}, which is no clear refusal.")
-    return Check(name, Verdict.ISOLATED, f"Each of {len(cases)} endpoints refused a request that had no credentials.")
+    return Check(name, Verdict.ISOLATED, "Each endpoint that was tested refused a request that had no credentials.")
 
 
 def _quoted_salt(target: Target, caller: Caller, cases: Sequence[Case]) -> Check:

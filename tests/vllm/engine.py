@@ -51,7 +51,7 @@ def real_vllm(folder, *flags):
 def plugin_vllm(folder, public_prompts):
     """As deploy/compose/vllm.yml starts it. The plugin is installed beside vLLM, so that only this server has it."""
     flags, variables = recommended()
-    (file := folder / "public.yaml").write_text(yaml.dump({"prompts": public_prompts}))
+    (file := folder / "public.yaml").write_text(yaml.dump({"prompts": public_prompts}, sort_keys=False))
     install(ROOT / "vllm-plugin", "--target", folder / "plugin")
     variables |= {
         "VLLM_API_KEY": ENGINE_KEY,
