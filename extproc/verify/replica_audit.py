@@ -36,6 +36,7 @@ class ReplicaAudit:
         """The longest prompt that was tested."""
         self.trusts_counts = False
         self._accepted_words = 0
+        self._leaks_prompts = False
         self._text_test = SequentialTest(trials, options.timing, math.ceil(LEAD / max(len(model.generation), 1)))
         self._test = SequentialTest(trials, options.timing)
 
@@ -47,7 +48,8 @@ class ReplicaAudit:
         for probe, both_ways in self._text_plan():
             self._row(self._text_test, probe, both_ways)
         self._long_prompt()
-        if all(row.verdict is not Verdict.LEAK for row in self.rows):
+        self._leaks_prompts = any(row.verdict is Verdict.LEAK for row in self.rows)
+        if not self._leaks_prompts:
             self._time_together()
         for probe, both_ways in self._optional_plan():
             self._row(self._test, probe, both_ways)
@@ -75,9 +77,14 @@ class ReplicaAudit:
 
     def probe_from(self, neighbour: Replica, swapped: bool) -> None:
         """Looks for a cache that this replica shares with another."""
-        if case := self.model.text_case:
+        name = "a cache that replicas share"
+        if self._leaks_prompts:  # the owner's repeat would hit the other's probe, and pass for a shared cache
+            self._add(
+                Check(name, Verdict.NOT_TESTED, "This replica leaks by itself, so a hit here shows nothing more.")
+            )
+        elif case := self.model.text_case:
             probe = replace(self.probe(case), words=self._medium_words, planted_on=neighbour)
-            with self._attempt(name := "a cache that replicas share"):
+            with self._attempt(name):
                 row = self._test.one_way(name, probe.reversed() if swapped else probe)
                 self._add(
                     replace(row, detail=f"The first send went to another replica, {neighbour.name}. {row.detail}")

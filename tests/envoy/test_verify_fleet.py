@@ -59,6 +59,7 @@ def test_one_leaking_replica_of_eight_is_found_and_named(fleet):
     result = run("--replicas", 8)
     assert result["replicas"] == sorted(addresses)
     assert {check["replica"] for check in result["cache"] if check["verdict"] == "leak"} == {addresses[5]}
+    assert addresses[5] not in {check["replica"] for check in result["cache"] if check["verdict"] == "isolated"}
 
 
 def test_replicas_are_probed_side_by_side_and_each_gets_one_request_at_a_time(fleet, monkeypatch):
