@@ -9,6 +9,7 @@ from aiohttp import web
 
 from extproc.local.child import free_port
 from extproc.upstream import Upstream
+from tests.common import eventually
 from tests.envoy.audited import (
     MESSAGES,
     SMALL,
@@ -41,7 +42,10 @@ def two_models(site, leaky=None):
     config.point("vllm-large", addresses[3:])
     config.set_upstream = lambda *_: None
     site.start_sidecar(upstreams=[upstreams[0], upstreams[3]])
-    site.open(config).await_replicas(upstreams, seconds=60)
+    site.open(config)
+    eventually(
+        lambda: site.healthy() and all(f"::{address}::" in site.admin.get("/clusters").text for address in addresses)
+    )
     return partial(verify, site.url, "--ca", site.state.ca, *SMALL, *MESSAGES), list(map(str, addresses))
 
 
