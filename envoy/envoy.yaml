@@ -247,9 +247,9 @@ static_resources:
                           gateway_ms: "%COMMON_DURATION(DS_RX_END:US_TX_BEG:ms)%"
                           first_byte_ms: "%COMMON_DURATION(US_TX_BEG:US_RX_BEG:ms)%"
                           attempts: "%UPSTREAM_REQUEST_ATTEMPT_COUNT%"
-                          tenant: "%DYNAMIC_METADATA(saltgate:tenant):256%"
-                          user: "%DYNAMIC_METADATA(saltgate:user):256%"
-                          model: "%DYNAMIC_METADATA(saltgate:model):256%"
+                          tenant: "%CEL(metadata.filter_metadata['saltgate']['tenant']):256%"  # Envoy 1.36 can cut only this form
+                          user: "%CEL(metadata.filter_metadata['saltgate']['user']):256%"
+                          model: "%DYNAMIC_METADATA(saltgate:model)%"
                           replica: "%UPSTREAM_HOST%"
                           scope: "%DYNAMIC_METADATA(saltgate:scope)%"
                           key: "%DYNAMIC_METADATA(saltgate:key)%"

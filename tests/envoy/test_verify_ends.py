@@ -196,6 +196,7 @@ def test_an_interrupted_run_writes_its_report_without_waiting_for_a_reply(own, t
     url = f"http://127.0.0.1:{own.enter_context(serving(app_of(Faulty(), hanging, front)))}"
     command = [sys.executable, "-m", "extproc", "verify", url, *MESSAGES, "--json", "--report", tmp_path / "page.html"]
     keys = {"KEY_TENANT_A": KEYS["alice"], "KEY_TENANT_B": KEYS["globex"]}
+    command = ["env", "--default-signal=INT", *command]  # a job in the background starts with that signal ignored
     with subprocess.Popen(command, env=os.environ | keys, stdout=subprocess.PIPE) as process:
         assert hangs.wait(120)
         process.send_signal(interruption)
