@@ -20,6 +20,9 @@ def verify(url, *flags, **keys):
     assert run.stdout, run.stderr
     result = json.loads(run.stdout)
     assert run.exit_code == CODES[result["verdict"]]
+    for check in result["cache"] + result["exposure"]:  # pytest shows this beside a failure
+        if check["verdict"] in ("inconclusive", "leak"):
+            print(check["verdict"], check["replica"], check["name"], check["detail"], sep=": ")
     return result | {"stderr": run.stderr}
 
 

@@ -9,7 +9,6 @@ from aiohttp import web
 
 from extproc.local.child import free_port
 from extproc.upstream import Upstream
-from tests.common import eventually
 from tests.envoy.audited import (
     MESSAGES,
     SMALL,
@@ -38,14 +37,13 @@ def two_models(site, leaky=None):
     ]
     addresses = [upstream.address for upstream in upstreams]
     config = example("two-models")
-    config.point("vllm", addresses[:3])
-    config.point("vllm-large", addresses[3:])
+    for name, replicas in (("vllm", addresses[:3]), ("vllm-large", addresses[3:])):
+        config.point(name, replicas)
+        config.cluster(name)["type"] = "STATIC"  # with DNS, Envoy is ready before all have joined, and keys then move
     config.set_upstream = lambda *_: None
     site.start_sidecar(upstreams=[upstreams[0], upstreams[3]])
     site.open(config)
-    eventually(
-        lambda: site.healthy() and all(f"::{address}::" in site.admin.get("/clusters").text for address in addresses)
-    )
+    assert site.healthy()
     return partial(verify, site.url, "--ca", site.state.ca, *SMALL, *MESSAGES), list(map(str, addresses))
 
 
