@@ -1,5 +1,6 @@
 """`make bench-limits`: what the worst requests cost, and what many keys and workers change."""
 
+import logging
 import time
 from collections.abc import Callable
 from itertools import product
@@ -143,6 +144,7 @@ PARTS = {
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(PARTS)))
 def main(names: tuple[str, ...]) -> None:
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # it warns of each write to a connection that Envoy has closed
     with Rig() as rig:
         engine = rig.instant_engine()
         for name in names or PARTS:

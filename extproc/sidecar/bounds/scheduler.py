@@ -18,7 +18,7 @@ from extproc.sidecar.bounds.queue import AskForTime, FairQueue, Turn
 
 _MIB = 2**20
 _TRIVIAL_BYTES = 4096  # the worst body of this size costs about as much as its gRPC call
-_TRIVIAL_SECONDS = 0.0005
+_TRIVIAL_SECONDS = 0.001  # so does a job of this length, which therefore needs no pause after it
 _BRIEF_SECONDS = 0.003  # after such a job, one round of the loop is pause enough
 _SHORT_BYTES = 32 * 1024  # the worst body of this size is done long before the alarm
 _LOOP_SECONDS = 0.03
