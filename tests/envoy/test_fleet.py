@@ -38,7 +38,8 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture
-def fleet(shared):
+def fleet(shared, request):
+    shared.topic = request.node.name  # the tests share a sidecar, which spreads a prompt that it has often seen
     for engine in shared.engines:
         engine.take()
         engine.reply_headers = {}
@@ -46,8 +47,8 @@ def fleet(shared):
 
 
 @pytest.fixture
-def another(own, shared):
-    own.sidecar_addresses = shared.sidecar_addresses
+def another(own, shared, request):
+    own.sidecar_addresses, own.topic = shared.sidecar_addresses, request.node.name
     return own
 
 
@@ -60,7 +61,7 @@ def reached(site, *args, **options):
 
 
 def places(site, count, **options):
-    return [reached(site, body={"prompt": f"opening {number}"}, **options) for number in range(count)]
+    return [reached(site, body={"prompt": f"{site.topic} {number}"}, **options) for number in range(count)]
 
 
 def messages(opening, turn):
@@ -78,7 +79,7 @@ CONVERSATIONS = {
 
 @pytest.mark.parametrize("path", CONVERSATIONS)
 def test_every_turn_of_a_conversation_reaches_one_replica(fleet, path):
-    homes = [{reached(fleet, path, CONVERSATIONS[path](f"opening {n}", turn)) for turn in range(3)} for n in range(12)]
+    homes = [{reached(fleet, path, CONVERSATIONS[path](f"{path} {n}", turn)) for turn in range(3)} for n in range(12)]
     assert [len(home) for home in homes] == [1] * 12
     assert len(set.union(*homes)) > 1
 
