@@ -15,7 +15,7 @@ from extproc.verify.optional_apis import OPTIONAL_APIS
 from extproc.verify.prompts import nonce
 from extproc.verify.results import Check, Verdict
 from extproc.verify.survey import Model
-from extproc.verify.target import Failure, Target
+from extproc.verify.target import Failure, Reply, Target
 
 _QUOTED_SALT = re.compile(rb"""cache_salt\\*["']?\s*[:=]\s*\\*["']""")
 _SECONDS = 3
@@ -77,19 +77,22 @@ def _quoted_salt(target: Target, caller: Caller, cases: Sequence[Case]) -> Check
 def _closed_endpoints(target: Target, caller: Caller, model: str) -> Check:
     mark = nonce()
 
-    def call(method: str, path: str) -> tuple[int, bool]:
+    def call(method: str, path: str) -> Reply:
         body = {"model": model} if method == "POST" else None
-        response = target.request(caller, method, path.format(id=f"resp_{mark}"), body)
-        return response.status, mark.encode() in response.content
+        return target.request(caller, method, path.format(id=f"resp_{mark}"), body)
 
     # Front ends refuse in different ways, so a path that can't exist shows what closed looks like here.
     nowhere = {method: call(method, "/v1/nowhere/{id}") for method in ("GET", "POST")}
     opened, unclear = [], []
     for method, path in UNSAFE:
-        status, quotes_id = call(method, path)
-        closed_status, closed_quotes_id = nowhere[method]
-        was_looked_up = quotes_id and not closed_quotes_id  # vLLM's 404 names the id
-        if 200 <= status < 300 or was_looked_up or (status in (400, 422) and status != closed_status):
+        reply, closed = call(method, path), nowhere[method]
+        status = reply.status
+        if status == 200 and reply.content and reply == call(method, "/nowhere/{id}"):
+            continue  # a website on the same host, which has one page for every path
+        was_looked_up = (
+            mark.encode() in reply.content and mark.encode() not in closed.content
+        )  # vLLM's 404 names the id
+        if 200 <= status < 300 or was_looked_up or (status in (400, 422) and status != closed.status):
             opened.append(path)
         elif status not in (400, 401, 403, 404, 405, 422, 501):
             unclear.append(f"{path} ({status})")

@@ -100,6 +100,7 @@ class Target(ExitStack):
         except Failure as failure:
             if failure.status is None:
                 raise
+            self._thread.failures_in_a_row = 0  # the status is our answer, and may be another application's
             return Reply(failure.status, b"")
 
     def greet(self, caller: Caller, case: Case, key: str | None = None) -> Sample:

@@ -81,6 +81,27 @@ def test_the_verdicts_own_line_says_that_direct_access_was_not_tested(own):
     assert "Direct access" not in run("--must-be-closed", f"127.0.0.1:{free_port()}").stdout
 
 
+@pytest.mark.parametrize(
+    ("status", "page", "metrics", "verdict"),
+    [
+        (200, "<html>", None, "isolated"),
+        (200, "<html>", "hits 7", "leak"),
+        (200, "", None, "leak"),  # as vLLM answers on some of those routes
+        (503, "", None, "inconclusive"),
+    ],
+)
+def test_a_website_that_has_every_other_path_of_the_host(own, status, page, metrics, verdict):
+    @web.middleware
+    async def website(request, handler):
+        if metrics and request.path == "/metrics":
+            return web.Response(text=metrics)
+        return await handler(request) if request.path.startswith("/v1/") else web.Response(status=status, text=page)
+
+    result = plain(own, Faulty(), website)(*MESSAGES)
+    assert row(result, "unsafe endpoints")["verdict"] == result["verdict"] == verdict
+    assert ("/metrics" in row(result, "unsafe endpoints")["detail"]) == (verdict != "isolated")
+
+
 @pytest.mark.parametrize(("guarded", "verdict"), [("/", "isolated"), ("/v1/", "leak"), ("/nothing", "leak")])
 def test_a_port_is_closed_only_if_every_route_wants_a_key(own, guarded, verdict):
     @web.middleware
