@@ -56,11 +56,13 @@ def test_every_socket_has_the_mode_in_a_new_folder_also_after_its_worker_is_repl
     assert [mode(address.host) for address in addresses] == [0o660, 0o660]
     assert mode(own.sockets / "new") == mode(own.sockets / "new/folder") == 0o755
 
+    eventually(lambda: [event["event"] for event in own.events()].count("serving") == 2)
+    assert own.open().passed().salt  # a worker that is killed while it starts would end the sidecar
     os.chmod(addresses[1].host, 0o600)  # so that the old socket can't pass for the new one
     os.kill(worker_on(addresses[1]), signal.SIGKILL)
     eventually(lambda: [event["event"] for event in own.events()].count("serving") == 3)
     assert mode(addresses[1].host) == 0o660
-    assert own.open().passed().salt
+    assert own.passed().salt
 
 
 def test_a_folder_that_cannot_be_made_gets_its_cause(tmp_path):
