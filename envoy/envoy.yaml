@@ -105,7 +105,7 @@ static_resources:
                             retry_policy:  # only where no replica can have seen the request
                               retry_on: connect-failure
                               num_retries: 4
-                              host_selection_retry_max_attempts: 10
+                              host_selection_retry_max_attempts: 200  # with few draws, some conversations find only dead replicas
                               retriable_request_headers:  # Envoy keeps a body that it may retry until the reply begins
                                 - {name: content-length, range_match: {start: 0, end: 1048576}}
                                 - {name: content-length, present_match: false}

@@ -42,7 +42,7 @@ static_resources:
                             retry_policy: &retries
                               retry_on: connect-failure
                               num_retries: 4
-                              host_selection_retry_max_attempts: 10
+                              host_selection_retry_max_attempts: 200
                               retry_host_predicate:
                                 - name: previous_hosts
                                   typed_config: {"@type": type.googleapis.com/envoy.extensions.retry.host.previous_hosts.v3.PreviousHostsPredicate}

@@ -155,6 +155,7 @@ def test_a_long_tenant_is_cut_short_in_the_log(own_envoy):
 def replicas(site, *addresses, config=None):
     config = config or EnvoyConfig()
     config.set_upstream = lambda _: config.point("vllm", addresses)
+    config.cluster("vllm")["type"] = "STATIC"  # with DNS, Envoy is ready before all have joined
     return site.open(config)
 
 
@@ -188,6 +189,8 @@ def test_a_request_that_reached_no_replica_goes_to_another(own_envoy, fit):
 
     to_a_dead_one = next(filter(is_retried, ({"prompt_cache_key": str(number)} for number in range(50))))
     assert is_retried(large | to_a_dead_one)
+    for number in range(150):  # each name draws its own hosts for a retry
+        is_retried({"prompt_cache_key": f"name {number}"})
     assert site.refused(body={"prompt": "x" * MIB} | to_a_dead_one).status_code == 503  # Envoy hasn't kept it
 
 

@@ -38,7 +38,7 @@ class Replica(Engine):
         self.held, self.jobs = set(), 0
 
     async def generate(self, job):
-        self.jobs += job.salt != "health"
+        self.jobs += "load" in job.tokens
         async for word in super().generate(job):
             yield word
             while not self.held.isdisjoint(job.tokens):
