@@ -124,7 +124,7 @@ def test_conversations_spread_and_only_a_replicas_own_move_when_it_goes_or_comes
     without = places(site, 160)
     assert 3 not in without
     moved = sum(old != new for old, new in zip(before, without, strict=True) if old != 3)
-    assert moved <= 30  # Maglev moves a few, and a plain hash would move about 80
+    assert moved <= 8  # Maglev moves a few, and a plain hash would move about 80
 
     site.engines[3].healthy = True
     eventually(lambda: 3 in places(site, 40, who="globex"))
