@@ -89,9 +89,8 @@ def _closed_endpoints(target: Target, caller: Caller, model: str) -> Check:
         status = reply.status
         if status == 200 and reply.content and reply == call(method, "/nowhere/{id}"):
             continue  # a website on the same host, which has one page for every path
-        was_looked_up = (
-            mark.encode() in reply.content and mark.encode() not in closed.content
-        )  # vLLM's 404 names the id
+        # vLLM's 404 names the id.
+        was_looked_up = mark.encode() in reply.content and mark.encode() not in closed.content
         if 200 <= status < 300 or was_looked_up or (status in (400, 422) and status != closed.status):
             opened.append(path)
         elif status not in (400, 401, 403, 404, 405, 422, 501):
@@ -101,7 +100,7 @@ def _closed_endpoints(target: Target, caller: Caller, model: str) -> Check:
         return Check(name, Verdict.LEAK, f"A tenant can call endpoints {kind}: {', '.join(opened)}.")
     if unclear:
         return Check(name, Verdict.INCONCLUSIVE, f"These were neither served nor refused: {', '.join(unclear)}.")
-    return Check(name, Verdict.ISOLATED, f"A tenant was refused on all {len(UNSAFE)} of vLLM's endpoints {kind}.")
+    return Check(name, Verdict.ISOLATED, f"A tenant reached none of vLLM's {len(UNSAFE)} endpoints {kind}.")
 
 
 def closed_port(address: Address) -> Check:
