@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import astuple
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TypeVar
@@ -49,28 +49,51 @@ def _umask(mask: int | None) -> Iterator[None]:
             os.umask(before)
 
 
+@dataclass(frozen=True)
+class _Read:
+    """One look at a file."""
+
+    flag: str
+    path: Path
+    content: bytes = field(default=b"", repr=False)
+    error: str | None = None
+
+    @classmethod
+    def now(cls, flag: str, path: Path) -> "_Read":
+        try:
+            return cls(flag, path, path.read_bytes())
+        except OSError as error:
+            return cls(flag, path, error=str(error.strerror))
+
+    def parsed(self, parse: Callable[[bytes], Content], expected: str) -> Content:
+        if self.error:
+            raise Problem(f"Can't read {self.flag} {self.path}: {self.error}.")
+        try:
+            return parse(self.content)
+        except (ValueError, TypeError, UnsupportedAlgorithm):  # TypeError: the key is encrypted
+            raise Problem(f"{self.flag} {self.path} does not hold {expected}.") from None
+
+
 class MutualTls:
     """gRPC asks before each handshake whether the files have changed."""
 
     def __init__(self, files: TlsFiles) -> None:
-        self._files = files
-        self._seen = self._contents()
+        self._paths = {"--tls-cert": files.cert, "--tls-key": files.key, "--tls-client-ca": files.client_ca}
+        self._seen = self._read()
         self.credentials = grpc.dynamic_ssl_server_credentials(
-            _load(files), self._renewed, require_client_authentication=True
+            _load(*self._seen), self._renewed, require_client_authentication=True
         )
 
-    def _contents(self) -> list[bytes] | None:
-        with suppress(OSError):  # _load names the cause
-            return [path.read_bytes() for path in astuple(self._files)]
-        return None
+    def _read(self) -> list[_Read]:
+        return [_Read.now(flag, path) for flag, path in self._paths.items()]
 
     def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
         # Anyone can start a handshake, and an RSA key is slow to parse. So only changed files are parsed.
-        before, self._seen = self._seen, self._contents()
+        before, self._seen = self._seen, self._read()
         if self._seen == before:
             return None
         try:
-            renewed = _load(self._files)
+            renewed = _load(*self._seen)  # not a second read, which could find another version
         except Problem as problem:  # mostly a renewal that is half done
             log("warning", "tls_not_reloaded", message=str(problem))
             return None
@@ -78,26 +101,17 @@ class MutualTls:
         return renewed
 
 
-def _load(files: TlsFiles) -> grpc.ServerCertificateConfiguration:
+def _load(cert_file: _Read, key_file: _Read, ca_file: _Read) -> grpc.ServerCertificateConfiguration:
     """The files are parsed and written afresh, because gRPC names no cause for one that it can't use."""
-    chain = _read("--tls-cert", files.cert, x509.load_pem_x509_certificates, "a PEM certificate")
-    key = _read("--tls-key", files.key, lambda pem: load_pem_private_key(pem, None), "an unencrypted PEM key")
-    authorities = _read("--tls-client-ca", files.client_ca, x509.load_pem_x509_certificates, "a PEM certificate")
+    chain = cert_file.parsed(x509.load_pem_x509_certificates, "a PEM certificate")
+    key = key_file.parsed(lambda pem: load_pem_private_key(pem, None), "an unencrypted PEM key")
+    authorities = ca_file.parsed(x509.load_pem_x509_certificates, "a PEM certificate")
     if key.public_key() != chain[0].public_key():
-        raise Problem(f"--tls-key {files.key} is not the key of the first certificate in {files.cert}.")
+        raise Problem(f"--tls-key {key_file.path} is not the key of the first certificate in {cert_file.path}.")
     if (end := chain[0].not_valid_after_utc) < datetime.now(UTC):
-        raise Problem(f"--tls-cert {files.cert} expired on {end:%Y-%m-%d}.")
+        raise Problem(f"--tls-cert {cert_file.path} expired on {end:%Y-%m-%d}.")
     key_pem = key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
     return grpc.ssl_server_certificate_configuration([(key_pem, _pem(chain))], _pem(authorities))
-
-
-def _read(flag: str, path: Path, parse: Callable[[bytes], Content], expected: str) -> Content:
-    try:
-        return parse(path.read_bytes())
-    except OSError as error:
-        raise Problem(f"Can't read {flag} {path}: {error.strerror}.") from None
-    except (ValueError, TypeError, UnsupportedAlgorithm):  # TypeError: the key is encrypted
-        raise Problem(f"{flag} {path} does not hold {expected}.") from None
 
 
 def _pem(certificates: list[x509.Certificate]) -> bytes:

@@ -8,6 +8,7 @@ import stat
 import struct
 from contextlib import suppress
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -176,6 +177,22 @@ def test_renewed_files_take_effect_once_they_match(own, tmp_path):
     assert shown_to(ENVOY, address, tmp_path) is None
     eventually(lambda: "tls_reloaded" in own.log("sidecar"))
     assert own.log("sidecar").count("is not the key of") == 1
+
+
+def test_a_file_that_changes_during_a_handshake_is_judged_once_in_each_version(tmp_path, monkeypatch):
+    def read_while_it_is_written(path):
+        content = read(path)
+        if path == files.key:
+            path.write_bytes(ENVOY.key_pem)
+        return content
+
+    tls, read, messages = MutualTls(files := write_files(tmp_path)), Path.read_bytes, []
+    files.key.write_bytes(b"")
+    monkeypatch.setattr(Path, "read_bytes", read_while_it_is_written)
+    monkeypatch.setattr("extproc.sidecar.transport.log", lambda *_, message: messages.append(message))
+    assert [tls._renewed() for _ in range(3)] == [None] * 3
+    empty, mismatched = messages
+    assert ("does not hold" in empty, "is not the key of" in mismatched) == (True, True)
 
 
 ENCRYPTED = ENVOY.key.private_bytes(
