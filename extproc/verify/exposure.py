@@ -4,6 +4,7 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 
 import httpx
 
@@ -81,13 +82,17 @@ def _closed_endpoints(target: Target, caller: Caller, model: str) -> Check:
         body = {"model": model} if method == "POST" else None
         return target.request(caller, method, path.format(id=f"resp_{mark}"), body)
 
+    @cache
+    def page_outside_the_api(method: str) -> Reply:
+        return call(method, "/nowhere/{id}")
+
     # Front ends refuse in different ways, so a path that can't exist shows what closed looks like here.
     nowhere = {method: call(method, "/v1/nowhere/{id}") for method in ("GET", "POST")}
     opened, unclear = [], []
     for method, path in UNSAFE:
         reply, closed = call(method, path), nowhere[method]
         status = reply.status
-        if status == 200 and reply.content and reply == call(method, "/nowhere/{id}"):
+        if status == 200 and reply.content and reply == page_outside_the_api(method):
             continue  # a website on the same host, which has one page for every path
         # vLLM's 404 names the id.
         was_looked_up = mark.encode() in reply.content and mark.encode() not in closed.content
