@@ -54,6 +54,11 @@ class EnvoyConfig:
         endpoints = [{"endpoint": {"address": address.for_envoy()}} for address in addresses]
         self.cluster(cluster)["load_assignment"]["endpoints"] = [{"lb_endpoints": endpoints}]
 
+    def fix_replicas(self, cluster, addresses):
+        """With DNS, Envoy is ready before all have joined, and conversations then move."""
+        self.point(cluster, addresses)
+        self.cluster(cluster)["type"] = "STATIC"
+
     def set_upstream(self, *upstreams):
         listener.set_replicas(model := self.model, model.required_cluster(self.cluster("vllm")["name"]), upstreams)
 

@@ -10,7 +10,7 @@ from extproc.local.child import free_port
 from extproc.local.gateway import Gateway
 from extproc.local.state import State
 from extproc.upstream import Upstream
-from tests.common import SECRET
+from tests.common import SECRET, eventually
 from tests.configs import EnvoyConfig
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
@@ -42,6 +42,8 @@ class Site(Gateway):
         self.config.set_upstream(*upstreams)
         self.port = free_port()
         self.start_envoy(self.config, Address("127.0.0.1", self.port))
+        if len(upstreams) > 1:
+            self.await_replicas(upstreams, seconds=60)
         self.client = self.new_client()
         return self
 
@@ -81,7 +83,14 @@ class Site(Gateway):
         return (self.logs / f"{name}.log").read_text()
 
     def events(self, name="sidecar"):
-        return [json.loads(line) for line in self.log(name).splitlines() if line.startswith("{")]
+        *lines, _unfinished = (self.logs / f"{name}.log").read_bytes().split(b"\n")
+        return [json.loads(line) for line in lines if line.startswith(b"{")]
+
+    def line_of(self, response, log="envoy"):
+        """The one line that a log has, or will soon have, on that request."""
+        request_id = response.headers["x-request-id"]
+        (line,) = eventually(lambda: [line for line in self.events(log) if line.get("request_id") == request_id])
+        return line
 
 
 def configured(**settings):

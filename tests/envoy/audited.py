@@ -34,6 +34,7 @@ def modelled_time(monkeypatch, request):
     seeded = random.Random(request.node.nodeid)
     for name in ("random", "getrandbits", "randbytes"):
         monkeypatch.setattr(shuffler, name, getattr(seeded, name))
+    monkeypatch.setattr(Clock, "seconds", 0.0)  # or earlier tests decide how times are rounded
     monkeypatch.setattr("extproc.verify.target.perf_counter", lambda: Clock.seconds)
     monkeypatch.setattr("extproc.verify.target.sleep", lambda _: None)
     monkeypatch.setattr("extproc.verify.fleet._MOST_AT_ONCE", 1)  # all the engines move one clock

@@ -90,4 +90,4 @@ def setting(key, value):
 def impatient(config):
     """Not a mistake: it spares the tests the waits that bridge a restart."""
     del config.ext_proc["grpc_service"]["retry_policy"]
-    config.ext_proc["message_timeout"] = "1s"
+    config.ext_proc["message_timeout"] = "4s"

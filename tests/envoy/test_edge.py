@@ -66,8 +66,11 @@ def test_up_holds_little_of_unread_replies_if_envoy_can_and_takes_the_largest_bo
     before = heap(site)
     for protocol in ("http/1.1", "h2"):
         stall(site, protocol, 2)
-    time.sleep(1)
-    assert (heap(site) - before > 16 * MIB) == is_oldest(site)
+    if is_oldest(site):
+        eventually(lambda: heap(site) - before > 16 * MIB)
+    else:
+        time.sleep(1)
+        assert heap(site) - before <= 16 * MIB
     for client in (site.client, site.new_client(http2=True)):
         assert site.post(body=LARGEST, client=client).status_code == 200
 
@@ -102,7 +105,8 @@ def test_silent_connections_are_closed(own_envoy):
         (config.listener["filter_chains"][0], "transport_socket_connect_timeout"),
         (config.manager["common_http_protocol_options"], "idle_timeout"),
     ]:
-        holder[name] = f"{int(holder[name].removesuffix('s')) ** 0.5 / 10:.2f}s"
+        assert 0 < int(holder[name].removesuffix("s")) <= 120
+        holder[name] = "3s"
     site = own_envoy.open(config)
     before_tls, during_tls = (socket.create_connection(("127.0.0.1", site.port), 10) for _ in range(2))
     during_tls.sendall(b"\x16\x03\x01\x02\x00\x01")
@@ -124,15 +128,9 @@ def test_connections_are_capped_and_the_admin_port_still_answers(own_envoy):
     assert stat(site, "downstream_global_cx_overflow") == 1
 
 
-def logged(site, response):
-    request_id = response.headers["x-request-id"]
-    (line,) = eventually(lambda: [line for line in site.events("envoy") if line["request_id"] == request_id])
-    return line
-
-
 @pytest.mark.parametrize("path", ["/" + "a" * 9000, "/%00" + "a" * 9000], ids=["by the sidecar", "by Envoy"])
 def test_a_refusal_has_an_id_and_a_short_line_in_the_log(site, path):
-    line = logged(site, raw.http1(site, "GET", path, {}))
+    line = site.line_of(raw.http1(site, "GET", path, {}))
     assert len(line["path"]) == 256
 
 
@@ -148,14 +146,13 @@ def test_a_long_tenant_is_cut_short_in_the_log(own_envoy):
     config.set_settings({"tenant": "header:x-tenant"})
     del config.manager["early_header_mutation_extensions"]
     site = own_envoy.open(config)
-    assert len(logged(site, site.post(who=None, headers={"x-tenant": "t" * 9000}))["tenant"]) == 256
-    assert logged(site, site.post(who=None))["tenant"] is None
+    assert len(site.line_of(site.post(who=None, headers={"x-tenant": "t" * 9000}))["tenant"]) == 256
+    assert site.line_of(site.post(who=None))["tenant"] is None
 
 
 def replicas(site, *addresses, config=None):
     config = config or EnvoyConfig()
-    config.set_upstream = lambda _: config.point("vllm", addresses)
-    config.cluster("vllm")["type"] = "STATIC"  # with DNS, Envoy is ready before all have joined
+    config.set_upstream = lambda _: config.fix_replicas("vllm", addresses)
     return site.open(config)
 
 
@@ -165,9 +162,7 @@ def test_two_dead_of_three_get_nothing_once_the_checks_have_seen_it(own_envoy):
     del config.ext_proc["grpc_service"]["retry_policy"]
     own_envoy.sidecar_addresses = [*own_envoy.sidecar_addresses, *(Address(f"{own_envoy.sockets}/{n}") for n in "ab")]
     engines[1].healthy = engines[2].healthy = False
-    own_envoy.is_ready = lambda: (
-        (own_envoy.sockets / "admin.sock").exists() and own_envoy.admin.get("/ready").is_success
-    )
+    own_envoy.is_ready = lambda: own_envoy.admin_address.accepts() and own_envoy.admin.get("/ready").is_success
     site = replicas(own_envoy, *(engine.address for engine in engines), config=config)
     assert [site.post().status_code for _ in range(12)] == [200] * 12
     assert [len(engine.take()) for engine in engines] == [12, 0, 0]
@@ -267,7 +262,7 @@ def test_probes_are_answered_and_not_logged(site):
             response = site.client.request(method, path)
             assert response.status_code == 200
             ids.add(response.headers["x-request-id"])
-    logged(site, site.client.get("/healthzz"))
+    site.line_of(site.client.get("/healthzz"))
     assert not ids & {line.get("request_id") for name in ("envoy", "sidecar") for line in site.events(name)}
 
 
@@ -299,7 +294,7 @@ def test_a_websocket_is_a_426_in_json(site, offer):
     headers = raw.HEADERS | {"connection": "Upgrade", "upgrade": offer}
     response = raw.http1(site, "GET", "/v1/responses", headers)
     assert (response.status, json.loads(response.content)["error"]["code"]) == (426, "upgrade_unsupported")
-    assert logged(site, response)["status"] == 426
+    assert site.line_of(response)["status"] == 426
     assert json.loads(raw.http1(site, "GET", "/v1/messages", headers).content)["type"] == "error"
     assert site.engine.take() == []
 

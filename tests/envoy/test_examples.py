@@ -201,7 +201,7 @@ def test_two_models(own):
     own.state.tenants.write_text(tenants.replace("  clinic:\n", "  clinic:\n    audit: true\n"))
     replicas = [own.start_recorder() for _ in range(2)]
     config = example("two-models")
-    config.point("vllm-large", [replica.address for replica in replicas])
+    config.fix_replicas("vllm-large", [replica.address for replica in replicas])
     # As the example says, this can't take effect. `check` relies on that.
     per_route(config, 0, overrides={"grpc_initial_metadata": [{"key": "saltgate-scope", "value": "user"}]})
     site = own.open(config)

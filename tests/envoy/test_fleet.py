@@ -8,7 +8,6 @@ from contextlib import ExitStack
 import pytest
 
 from extproc.local import certs
-from extproc.upstream import Upstream
 from tests.common import eventually
 from tests.configs import EnvoyConfig
 from tests.people import TENANTS, bearer
@@ -22,9 +21,7 @@ def start(site, engines, config=None):
     site.engines = engines
     if not site.sidecar_addresses:
         site.start_sidecar()  # without --upstream, so that any model's name passes
-    urls = [f"http://{engine.address}" for engine in engines]
-    site.open(config, urls).await_replicas([Upstream.parse(url) for url in urls], seconds=60)
-    return site
+    return site.open(config, [f"http://{engine.address}" for engine in engines])
 
 
 @pytest.fixture(scope="module")
@@ -105,8 +102,7 @@ def test_only_audit_tenants_learn_the_replica_whatever_it_sends(fleet):
 @pytest.mark.parametrize(("model", "logged"), [('a"\n%é', 'a"\n%é'), ("m" * 9000, None)], ids=["text", "too long"])
 def test_the_log_has_the_user_the_model_and_the_replica(fleet, model, logged):
     engine = fleet.engines[reached(fleet, body={"model": model}, who="app", headers={"x-openwebui-user-id": "u" * 300})]
-    request_id = fleet.reply.headers["x-request-id"]
-    (line,) = eventually(lambda: [each for each in fleet.events("envoy") if each.get("request_id") == request_id])
+    line = fleet.line_of(fleet.reply)
     assert (line["user"], line["model"], line["replica"]) == ("u" * 256, logged, str(engine.address))
 
 

@@ -74,15 +74,10 @@ def test_the_tenant_is_a_label_by_choice_and_only_from_the_file(own):
 
 
 def test_a_refusal_is_logged_under_envoys_request_id(site):
-    site.refused(body=b"[", who="globex-alice")
-
-    def lines(name, status):
-        return [line for line in site.events(name) if line.get("status") == status]
-
-    ours = eventually(lambda: [line for line in lines("sidecar", 400) if line["tenant"] == "globex"])
-    request_id = ours[-1]["request_id"]
-    (line,) = eventually(lambda: [line for line in lines("envoy", 400) if line["request_id"] == request_id])
-    assert line["details"] == "saltgate_not_json"
+    response = site.refused(body=b"[", who="globex-alice")
+    ours, envoys = site.line_of(response, "sidecar"), site.line_of(response)
+    assert (ours["status"], ours["tenant"]) == (400, "globex")
+    assert (envoys["status"], envoys["details"]) == (400, "saltgate_not_json")
 
 
 def test_the_gauge_stays_up_for_as_long_as_the_file_on_disk_is_not_in_force(own):

@@ -6,7 +6,6 @@ import openai
 import pytest
 
 from extproc.isolation.endpoints import ENDPOINTS
-from tests.common import eventually
 from tests.people import HASHES, KEYS, TENANTS, bearer
 from tests.site import Site, configured
 
@@ -92,9 +91,7 @@ def test_no_client_sets_a_header_of_ours(site):
 
 @pytest.mark.parametrize(("who", "tenant"), [("alice", "acme"), ("former", "former"), ("clinic", "clinic")])
 def test_a_refusal_is_logged_with_its_tenant_and_key(site, who, tenant):
-    request_id = site.refused(body=json.dumps({"model": "other"}), who=who).headers["x-request-id"]
+    response = site.refused(body=json.dumps({"model": "other"}), who=who)
     for log in ("envoy", "sidecar"):
-        (line,) = eventually(
-            lambda log=log: [each for each in site.events(log) if each.get("request_id") == request_id]
-        )
+        line = site.line_of(response, log)
         assert (line["tenant"], line["key"]) == (tenant, HASHES[who][:12])

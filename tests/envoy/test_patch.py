@@ -40,8 +40,7 @@ def base(tmp_path_factory):
     """A sidecar for which acme and globex are audit tenants, a recording engine, and the other application."""
     with Site(tmp_path_factory.mktemp("patch")) as site:
         site.state.tenants.write_text(re.sub(r"(  (acme|globex):\n)", r"\1    audit: true\n", TENANTS))
-        site.metrics = f"127.0.0.1:{free_port()}"
-        site.start_sidecar("--admin", site.metrics)
+        site.start_sidecar()
         site.flags = ("--sidecar", site.sidecar_addresses[0])
         site.engine, site.app = site.start_recorder(), Recorder()
         site.app.app.middlewares.append(only_its_own_pages)
@@ -54,11 +53,12 @@ def base(tmp_path_factory):
 
 @contextmanager
 def running(base, text, engines=None, suffix=".yaml"):
-    """Starts Envoy on that very text, with this test's ports in place of the written ones. Yields the first."""
+    """Starts Envoy on that text, with this test's ports in place of the written ones. Yields the first."""
     engines = engines or [base.engine.address.port] * 2
     ports = {"10000": free_port(), "10001": free_port(), "8080": base.app.address.port}
     ports |= dict(zip(("8001", "8002"), engines, strict=False))
     text = re.sub(r'(port_value|portValue"): (\d+)', lambda found: f"{found[1]}: {ports[found[2]]}", text)
+    text = text.replace("STRICT_DNS", "STATIC")  # or Envoy is ready before all replicas have joined
     (path := base.logs / f"envoy{suffix}").write_text(text.replace("/etc/envoy", str(base.logs)))
     command = (find_envoy(), "-c", path, "--disable-hot-restart", "--concurrency", 1, "--log-level", "error")
     envoy = Child("envoy", command, log=base.logs / "envoy.log")
@@ -156,16 +156,18 @@ def test_the_last_releases_config_keeps_its_salts(base, own):
     assert site.engine.one().salt == salt_of("v1|eu|tenant|acme")
 
 
-def test_a_dry_run_shows_who_would_be_refused_and_changes_no_request(base):
+def test_a_dry_run_shows_who_would_be_refused_and_changes_no_request(base, own):
+    own.start_sidecar("--admin", metrics := f"127.0.0.1:{free_port()}")  # other dry runs count on the shared one
+
     def counted(outcome):
-        text = httpx.get(f"http://{base.metrics}/metrics", trust_env=False).text
+        text = httpx.get(f"http://{metrics}/metrics", trust_env=False).text
         return sum(map(float, re.findall(rf'outcome="{outcome}".* (\S+)', text)))
 
     def refusals():
-        return {(each["tenant"], each["reason"]) for each in base.events() if each["event"] == "would_refuse"}
+        return {(each["tenant"], each["reason"]) for each in own.events() if each["event"] == "would_refuse"}
 
     bodies = [PROMPT, {"prompt": "x" * 3_000_000}, PROMPT, PROMPT]
-    with running(base, patched(original("anchors.yaml"), "--shadow", *base.flags)) as port:
+    with running(base, patched(original("anchors.yaml"), "--shadow", "--sidecar", *own.sidecar_addresses)) as port:
         for who, body in zip(("acme", "acme", "former", None), bodies, strict=True):
             assert complete(port, "/llm", who, body)[0] == 200
         assert send(port, "GET", "/", {"host": "portal.example.com"})[0] == 200

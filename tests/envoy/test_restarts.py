@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from extproc.tenants import keys
-from tests.common import eventually, salt_of
+from tests.common import eventually, has_ended, salt_of
 from tests.envoy.load import steady_load
 from tests.envoy.test_fail_closed import FAULTY
 from tests.envoy.test_metrics import scrape, start
@@ -74,7 +74,7 @@ def test_workers_and_helpers_end_when_the_sidecar_is_killed(own):
     (worker,) = children(own.sidecar.process.pid)
     (helper,) = children(worker.pid)
     own.sidecar.stop(signal.SIGKILL)
-    eventually(lambda: all(not each.is_running() or each.status() == psutil.STATUS_ZOMBIE for each in (worker, helper)))
+    eventually(lambda: has_ended(worker) and has_ended(helper))
 
 
 def test_a_background_task_that_dies_ends_its_process(own):

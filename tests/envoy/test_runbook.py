@@ -5,16 +5,10 @@ import time
 from tests.common import eventually
 
 
-def line_of(site, response, log="envoy"):
-    request_id = response.headers["x-request-id"]
-    (line,) = eventually(lambda: [line for line in site.events(log) if line.get("request_id") == request_id])
-    return line
-
-
 def test_a_refusal_has_its_reason_and_its_path_in_both_logs(own):
     site = own.open()
     response = site.refused("/v1/v1/completions?private=1")
-    access, sidecar = line_of(site, response), line_of(site, response, "sidecar")
+    access, sidecar = site.line_of(response), site.line_of(response, "sidecar")
     assert (access["details"], access["path"]) == ("saltgate_closed_endpoint", "/v1/v1/completions")
     assert (sidecar["reason"], sidecar["method"], sidecar["path"]) == ("closed_endpoint", "POST", "/v1/v1/completions")
 
@@ -24,10 +18,11 @@ def test_a_slow_upload_is_told_from_a_slow_engine(own):
 
     def slowly():
         yield b'{"prompt":'
+        eventually(lambda: any(site.stats(r"^http\.https\.downstream_rq_active$").values()))
         time.sleep(0.5)
         yield b'"x"}'
 
     site = own.open()
-    line = line_of(site, site.post(body=slowly()))
+    line = site.line_of(site.post(body=slowly()))
     assert (line["details"], line["attempts"], line["upload_ms"] > 300) == ("via_upstream", 1, True)
     assert int(line["gateway_ms"]) + int(line["first_byte_ms"]) <= line["duration_ms"] - line["upload_ms"] + 2

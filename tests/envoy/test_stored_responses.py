@@ -49,14 +49,13 @@ class Stores(Site):
     def start_all(self, replicas, pin=True):
         self.engines = [Replica() for _ in range(replicas)]
         urls = [f"http://127.0.0.1:{self.enter_context(serving(make_app(each)))}" for each in self.engines]
-        upstreams, config = list(map(Upstream.parse, urls)), EnvoyConfig()
+        config = EnvoyConfig()
         fit_to_envoy(config)
-        config.set_upstream(*upstreams)
+        config.set_upstream(*map(Upstream.parse, urls))
         config.set_settings({"open": "stored_responses"})
         if pin:
             pin_responses(config)
-        self.open(config, urls).await_replicas(upstreams, seconds=60)
-        return self
+        return self.open(config, urls)
 
     @contextmanager
     def holding(self, word):

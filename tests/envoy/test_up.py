@@ -23,7 +23,7 @@ from extproc.local import certs
 from extproc.local.child import Child, free_port
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
-from tests.common import ROOT, SALTGATE, SECRET, eventually, salt_of, saltgate
+from tests.common import ROOT, SALTGATE, SECRET, eventually, has_ended, salt_of, saltgate
 from tests.envoy.load import steady_load
 from tests.envoy.test_usage import OLDEST
 from tests.people import KEYS
@@ -90,14 +90,7 @@ def test_no_process_is_left_behind(state, signum):
         assert len(children) >= 3
         up.stop(signum, seconds=30)
         assert up.process.returncode == (-9 if signum == signal.SIGKILL else 0)
-
-    def alive(child):
-        try:
-            return child.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    eventually(lambda: not any(map(alive, children)))
+    eventually(lambda: all(map(has_ended, children)))
 
 
 def test_two_gateways_on_one_state_folder_give_the_same_salt(state, engine):

@@ -37,9 +37,8 @@ def two_models(site, leaky=None):
     ]
     addresses = [upstream.address for upstream in upstreams]
     config = example("two-models")
-    for name, replicas in (("vllm", addresses[:3]), ("vllm-large", addresses[3:])):
-        config.point(name, replicas)
-        config.cluster(name)["type"] = "STATIC"  # with DNS, Envoy is ready before all have joined, and keys then move
+    config.fix_replicas("vllm", addresses[:3])
+    config.fix_replicas("vllm-large", addresses[3:])
     config.set_upstream = lambda *_: None
     site.start_sidecar(upstreams=[upstreams[0], upstreams[3]])
     site.open(config)

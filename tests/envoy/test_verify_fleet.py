@@ -9,7 +9,6 @@ import pytest
 from aiohttp import web
 
 from extproc.local.standin.cache import ExternalTier, MemoryTier
-from extproc.upstream import Upstream
 from extproc.verify.target import Target
 from tests.common import ROOT
 from tests.configs import EnvoyConfig
@@ -47,8 +46,7 @@ def fleet(own, sidecar):
     def start(engines, config=None):
         own.sidecar_addresses = sidecar
         addresses = [f"127.0.0.1:{own.enter_context(serving(app_of(engine)))}" for engine in engines]
-        urls = [f"http://{address}" for address in addresses]
-        own.open(config, urls).await_replicas([Upstream.parse(url) for url in urls], seconds=60)
+        own.open(config, [f"http://{address}" for address in addresses])
         return partial(verify, own.url, "--ca", own.state.ca, *SMALL, *MESSAGES), addresses
 
     return start
