@@ -62,6 +62,7 @@ class Recorder:
         self.checked_with = set()
         self.reply_headers = {}
         self.release = threading.Event()
+        self._watching_release = asyncio.Lock()
         self.app = web.Application(client_max_size=2**27)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
 
@@ -84,8 +85,9 @@ class Recorder:
         response = web.StreamResponse()
         await response.prepare(request)
         await response.write(b"first\n")
-        while not self.release.is_set():
-            await asyncio.sleep(0.2)
+        async with self._watching_release:  # one stream looks for all: thousands would starve the test
+            while not self.release.is_set():
+                await asyncio.sleep(0.2)
         await response.write(b"last\n")
         return response
 

@@ -175,8 +175,8 @@ def test_with_2000_open_streams_the_sidecar_holds_no_call(own):
             own.url, connector=connector, headers=bearer("acme") | {"x-hold": "1"}
         ) as session:
             streams = []
-            for _ in range(40):  # few at a time, or on a busy host their handshakes time out
-                streams += await asyncio.gather(*(session.post("/v1/completions", json={}) for _ in range(50)))
+            for _ in range(100):  # few at a time, or on a busy host their handshakes time out
+                streams += await asyncio.gather(*(session.post("/v1/completions", json={}) for _ in range(20)))
             engine = "cluster.vllm.upstream_rq_active"
             eventually(lambda: own.stats("upstream_rq_active").items() >= {ACTIVE: 0, engine: 2000}.items())
             own.engine.release.set()
