@@ -116,6 +116,21 @@ async def away():
     return web.json_response({"data": [{"id": LORA}]}, status=503)
 
 
+async def empty():
+    return web.json_response({"data": []})
+
+
+async def dripping():
+    """Never silent for as long as the timeout of one read."""
+
+    async def spaces():
+        for _ in range(120):
+            yield b" "
+            await asyncio.sleep(0.5)
+
+    return web.Response(body=spaces())
+
+
 def listed_by(own, lister):
     own.state.tenants.write_text(OWNER)
     upstream = Upstream.parse(f"http://127.0.0.1:{own.enter_context(serving(lister.app))}")
@@ -127,7 +142,7 @@ def statuses(site):
     return [chat(site, *call).status_code for call in ((BASE,), (LORA,), (LORA, "acme"), (None,))]
 
 
-@pytest.mark.parametrize("bad", [slow, huge, malformed, away])
+@pytest.mark.parametrize("bad", [slow, huge, malformed, away, empty, dripping])
 def test_a_bad_list_opens_nothing_and_leaves_the_last_good_one(own, bad):
     site = listed_by(own, lister := Lister(bad))
     assert statuses(site) == [503, 503, 200, 200]
