@@ -66,7 +66,7 @@ def requests(trial, credential, chosen):
 
 async def _send(port, request):
     with suppress(OSError):  # a timeout too: some changes leave a request hanging
-        async with asyncio.timeout(2):
+        async with asyncio.timeout(15):  # long, or a busy host would hide a leak
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             try:
                 writer.write(request)
