@@ -2,6 +2,7 @@
 
 Such a prompt is costly, so each tenant computes it only once. That is the first trial. Both tenants then have it in
 their own caches, and further trials keep its start and change only its end, which makes them as cheap as short ones.
+The owner's repeat in the first trial must hit: its count says how much of a later hit is only that start.
 """
 
 from dataclasses import replace
@@ -34,9 +35,10 @@ def _at_length(test: SequentialTest, short: Probe, words: int) -> Check:
     opening = test.trials.run(replace(whole, unsent_words=short.words))
     if counts := counted_leak([opening]):
         return whole.counted(name, counts)
-    timings = timings_of([opening])
-    if judge.lead_of_misses(replace(timings, never=timings.first), judge.MAX_SHARE) < 0:
-        return test.both_ways(name, whole)  # it looked like a hit, so it is worth the full price
+    timings = replace(timings_of([opening]), never=[opening.first.milliseconds])
+    has_control_hit = opening.own.cached > words // 2 if opening.own.cached else judge.shows_hits(timings)
+    if not has_control_hit or judge.lead_of_misses(timings, judge.MAX_SHARE) < 0:
+        return test.both_ways(name, whole)  # it proved nothing or looked like a hit, so it is worth the full price
     start = " ".join(opening.subject.split()[: -short.words]) + " "
     known_tokens = max((opening.own.cached or 0) - short.words, 0)
     row = test.both_ways(name, replace(short, case=replace(short.case, preamble=start), known_tokens=known_tokens))

@@ -207,3 +207,8 @@ def test_leaky_replicas_are_never_called_isolated(own, repeats, verdicts):
         plain(own, replicas, replicas=())("--no-strict", "--endpoint", "messages", "--repeats", repeats)["verdict"]
         in verdicts
     )
+
+
+def test_a_tenants_hit_on_its_own_long_prompt_is_no_leak_where_the_controls_go_to_other_replicas(own):
+    result = plain(own, Replicas([Faulty() for _ in range(8)]), replicas=())(*MESSAGES)
+    assert row(result, "messages, a prompt of")["verdict"] == result["verdict"] == "inconclusive"

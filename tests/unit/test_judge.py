@@ -53,7 +53,7 @@ class Deployment(Target):
 
     def ask(self, caller, case, subject, key=None):
         self.requests += 1
-        cached = 384 * (caller in self.cache.senders.get(subject, ()))
+        cached = (subject.words - 16) * (caller in self.cache.senders.get(subject, ()))
         words = subject.words + len(case.preamble.split())
         self.cache.leak_speed_up = self.cache.own_speed_up if self.leaks(caller, words) else 1
         return Sample(cached if self.counts else None, self.cache.ask(caller, case, subject).milliseconds)
