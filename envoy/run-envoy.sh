@@ -9,11 +9,26 @@ admin() (
   cat <&3
 )
 
+traffic() {
+  admin 'GET /stats?filter=downstream_' | grep -E '^http\..*_(cx_active|rq_active|rq_total):' | grep -v '^http\.admin\.'
+}
+
+# A connection that is idle can still bring one request. So we wait until none is left, or until all have been silent
+# for six seconds, which is longer than the Python SDKs keep one.
 drain() {
+  local now before='' silent=0
   admin 'POST /drain_listeners?graceful' >/dev/null
-  sleep 1
-  while admin 'GET /stats?filter=downstream_rq_active' | grep -v '^http\.admin\.' | grep -q 'active: [1-9]'; do sleep 1; done
-  sleep 1  # for the last bytes and log lines
+  sleep 1  # until then Envoy takes new connections
+  while [ "$silent" -lt 6 ]; do
+    sleep 1
+    now=$(traffic)
+    if ! grep -q 'cx_active: [1-9]' <<<"$now"; then
+      sleep 1  # for the last log lines
+      break
+    fi
+    if [ "$now" != "$before" ] || grep -q 'rq_active: [1-9]' <<<"$now"; then silent=0; else silent=$((silent + 1)); fi
+    before=$now
+  done
   kill "$pid"
 }
 

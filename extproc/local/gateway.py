@@ -30,6 +30,8 @@ from extproc.upstream import Upstream
 
 # -P keeps the current folder off the module path.
 PYTHON = (sys.executable, "-P")
+_CLOSING_SECONDS = 1  # for so long a draining Envoy still takes new connections
+_SILENT_SECONDS = 6  # longer than the Python SDKs keep an idle connection
 
 
 def find_envoy() -> str:
@@ -119,7 +121,7 @@ class Gateway(ExitStack):
         self.admin = httpx.Client(transport=httpx.HTTPTransport(uds=admin.host), base_url="http://envoy")
         self.callback(self.admin.close)
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
-        draining = ("--drain-strategy", "immediate", "--drain-time-s", 1)
+        draining = ("--drain-strategy", "immediate", "--drain-time-s", _CLOSING_SECONDS)
         command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining)
         self.envoy = self.start("envoy", command, _environment(KEY_VARIABLE))  # for its health checks
         self.envoy.wait_until(self.is_ready)
@@ -161,12 +163,22 @@ class Gateway(ExitStack):
             time.sleep(0.05)
 
     def drain(self, seconds: float) -> None:
-        """Takes no new connections, and waits for the requests in progress, streams included."""
-        self.admin.post("/drain_listeners?graceful")
+        """Takes no new connections, and waits for the requests in progress, streams included.
+
+        An idle connection can still bring one request, so it also waits until those have closed or stayed silent.
+        """
         deadline = time.monotonic() + seconds
-        while any(self.stats(r"^http\.https\.downstream_rq_active$").values()) and time.monotonic() < deadline:
+        self.admin.post("/drain_listeners?graceful")
+        time.sleep(_CLOSING_SECONDS + 0.5)
+        before, last_busy = None, time.monotonic()
+        while time.monotonic() < min(deadline, last_busy + _SILENT_SECONDS):
+            now = self.stats(r"^http\.https\.downstream_(cx_active|rq_active|rq_total)$")
+            if not now["http.https.downstream_cx_active"]:
+                time.sleep(0.3)  # for the last log lines
+                return
+            if now != before or now["http.https.downstream_rq_active"]:
+                before, last_busy = now, time.monotonic()
             time.sleep(0.1)
-        time.sleep(0.3)  # Envoy counts a request as done before its last bytes and its log line have left
 
     def stats(self, pattern: str) -> dict[str, Any]:
         found = self.admin.get("/stats", params={"filter": pattern, "format": "json"}).json()["stats"]
