@@ -50,8 +50,8 @@ def _umask(mask: int | None) -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _Read:
-    """One look at a file."""
+class _FileSnapshot:
+    """What a file held at one moment, or why it could not be read."""
 
     flag: str
     path: Path
@@ -59,7 +59,7 @@ class _Read:
     error: str | None = None
 
     @classmethod
-    def now(cls, flag: str, path: Path) -> "_Read":
+    def now(cls, flag: str, path: Path) -> "_FileSnapshot":
         try:
             return cls(flag, path, path.read_bytes())
         except OSError as error:
@@ -84,8 +84,8 @@ class MutualTls:
             _load(*self._seen), self._renewed, require_client_authentication=True
         )
 
-    def _read(self) -> list[_Read]:
-        return [_Read.now(flag, path) for flag, path in self._paths.items()]
+    def _read(self) -> list[_FileSnapshot]:
+        return [_FileSnapshot.now(flag, path) for flag, path in self._paths.items()]
 
     def _renewed(self) -> grpc.ServerCertificateConfiguration | None:
         # Anyone can start a handshake, and an RSA key is slow to parse. So only changed files are parsed.
@@ -101,7 +101,9 @@ class MutualTls:
         return renewed
 
 
-def _load(cert_file: _Read, key_file: _Read, ca_file: _Read) -> grpc.ServerCertificateConfiguration:
+def _load(
+    cert_file: _FileSnapshot, key_file: _FileSnapshot, ca_file: _FileSnapshot
+) -> grpc.ServerCertificateConfiguration:
     """The files are parsed and written afresh, because gRPC names no cause for one that it can't use."""
     chain = cert_file.parsed(x509.load_pem_x509_certificates, "a PEM certificate")
     key = key_file.parsed(lambda pem: load_pem_private_key(pem, None), "an unencrypted PEM key")
