@@ -6,7 +6,7 @@ import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from saltgate_vllm import CannotStart
+from saltgate_vllm.hooks import CannotStart
 
 Message = dict[str, Any]
 Receive = Callable[[], Awaitable[Message]]

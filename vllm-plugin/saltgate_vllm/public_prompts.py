@@ -17,7 +17,7 @@ from typing import Any
 
 import yaml
 
-from saltgate_vllm import CannotStart
+from saltgate_vllm.hooks import CannotStart
 
 VARIABLE = "SALTGATE_PUBLIC_PROMPTS"
 MAX_FILE_BYTES = 16 * 2**20
