@@ -36,7 +36,8 @@ class Admission(Struct, frozen=True):
 def admit(request: Request, endpoint: Endpoint, identity: Identity, models: Access, settings: Settings) -> Admission:
     _check_caller(identity)
     size = _check_body(request, endpoint)
-    remove = [name for name in request.headers if name in identity.headers or is_removed(name, settings.drop)]
+    dropped = settings.dropped
+    remove = [name for name in request.headers if name in identity.headers or is_removed(name, dropped)]
     # vLLM doesn't understand a repeated content type.
     headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
     scope, wishes = None, Wishes()

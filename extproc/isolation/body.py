@@ -1,7 +1,7 @@
 """A request's JSON object. It means what json.loads makes of its bytes, because that is vLLM's parser.
 
-Rules reach a member through `get`, which gives it parsed, and assign it to change it. `plain_chat` and `start` are for
-a rule that only looks.
+Rules reach a member through `get`, which gives it parsed, and assign it to change it. `plain_chat`, `start`, `batch`
+and `is_given` are for a rule that only looks.
 """
 
 import json
@@ -13,8 +13,10 @@ import msgspec
 from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_NULL = msgspec.Raw(b"null")
 _PLAIN_BYTES = 32 * 1024  # below this, it is as quick to parse it all
 _OPENS_WITH_PARTS = re.compile(rb'.{0,64}"content":\s*\[', re.DOTALL)
+_OPENS_A_BATCH = re.compile(rb'\[\s*["\[{]')
 _DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
 FIRST_IDS = 2048
@@ -66,6 +68,15 @@ class Body:
     def start(self, name: str) -> Any:
         """Like `get`, but it may give a plain chat, and a list of token ids may end after the first FIRST_IDS."""
         return self.get(name)
+
+    def batch(self, name: str) -> list[Any] | None:
+        """Like `start`, for a list that opens with a string, a list or an object. A list of token ids gives None."""
+        value = self.get(name)
+        return value if isinstance(value, list) and value and isinstance(value[0], str | list | dict) else None
+
+    def is_given(self, name: str) -> bool:
+        """Whether the member is there, and not null."""
+        return self.get(name) is not None
 
     def __setitem__(self, name: str, value: object) -> None:
         self._members[name] = value
@@ -121,6 +132,16 @@ class LazyBody(Body):
         if isinstance(member, msgspec.Raw) and (ids := _IDS.match(memoryview(member))):
             return msgspec.json.decode(ids[0][:-1] + b"]")
         return self.plain_chat(name) or self.get(name)
+
+    def batch(self, name: str) -> list[Any] | None:
+        member = self._members.get(name)
+        if isinstance(member, msgspec.Raw) and not _OPENS_A_BATCH.match(memoryview(member)):
+            return None
+        return self.plain_chat(name) or super().batch(name)
+
+    def is_given(self, name: str) -> bool:
+        member = self._members.get(name)
+        return member is not None and member != _NULL
 
     def encode(self) -> bytes:
         try:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Set
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 
 from extproc.isolation.refusal import Refusal
@@ -31,6 +32,18 @@ def _always(_value: object) -> bool:
     return True
 
 
+class Batching(Enum):
+    """How one request to an endpoint can ask for several sequences. sequences.py counts them."""
+
+    NONE = auto()
+    CHOICES = auto()
+    CONVERSATIONS = auto()
+    PROMPTS = auto()
+    INPUTS = auto()
+    PAIRS = auto()
+
+
+PRIORITY = "priority"
 STORED_RESPONSES = "stored_responses"
 _CLOSED = f"is not available, because the operator has not opened {STORED_RESPONSES}."
 _NEED_THE_STORE = (
@@ -74,6 +87,7 @@ class Endpoint:
     """The first that is present holds the prompt."""
     media_fields: tuple[str, ...] = _MEDIA
     refused: tuple[RefusedField, ...] = ()
+    batching: Batching = Batching.NONE
 
     @property
     def pattern(self) -> str:
@@ -86,23 +100,32 @@ class Endpoint:
         return path.removeprefix((prefix + before).encode()).removesuffix(after.encode()).decode(errors="replace")
 
 
+def _scoring(path: str) -> Endpoint:
+    return Endpoint(path, prompt_fields=_QUERY, media_fields=_SCORE_MEDIA, batching=Batching.PAIRS)
+
+
 ENDPOINTS = (
-    Endpoint("/v1/chat/completions", carries_kv_params=True, picks_adapter_by_part=True),
-    Endpoint("/v1/chat/completions/batch", carries_kv_params=True, picks_adapter_by_part=True),
-    Endpoint("/v1/completions", carries_kv_params=True, prompt_fields=("prompt",)),
+    Endpoint("/v1/chat/completions", carries_kv_params=True, picks_adapter_by_part=True, batching=Batching.CHOICES),
+    Endpoint(
+        "/v1/chat/completions/batch",
+        carries_kv_params=True,
+        picks_adapter_by_part=True,
+        batching=Batching.CONVERSATIONS,
+    ),
+    Endpoint("/v1/completions", carries_kv_params=True, prompt_fields=("prompt",), batching=Batching.PROMPTS),
     Endpoint("/v1/responses", carries_kv_params=True, needs_trailers=True, stores=True, refused=_NEED_THE_STORE),
     Endpoint("/v1/responses/{id}", method="GET", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
     Endpoint("/v1/responses/{id}/cancel", has_body=False, scoped=False, opened_by=STORED_RESPONSES),
     Endpoint("/v1/messages", carries_kv_params=True, carries_uuids=False, needs_trailers=True),
-    Endpoint("/v1/embeddings"),
-    Endpoint("/pooling", refused=_PLUGIN_PROMPT),
-    Endpoint("/classify"),
-    Endpoint("/score", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
-    Endpoint("/v1/score", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
-    Endpoint("/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
-    Endpoint("/v1/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
-    Endpoint("/v2/rerank", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
-    Endpoint("/generative_scoring", prompt_fields=_QUERY, media_fields=_SCORE_MEDIA),
+    Endpoint("/v1/embeddings", batching=Batching.INPUTS),
+    Endpoint("/pooling", refused=_PLUGIN_PROMPT, batching=Batching.INPUTS),
+    Endpoint("/classify", batching=Batching.INPUTS),
+    _scoring("/score"),
+    _scoring("/v1/score"),
+    _scoring("/rerank"),
+    _scoring("/v1/rerank"),
+    _scoring("/v2/rerank"),
+    _scoring("/generative_scoring"),
     Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
     Endpoint("/v1/models/{id}", method="GET", has_body=False, scoped=False, opened_by="models"),
     Endpoint(
@@ -111,7 +134,8 @@ ENDPOINTS = (
     Endpoint("/tokenize", scoped=False, opened_by="tokenize"),
     Endpoint("/detokenize", scoped=False, opened_by="detokenize"),
 )
-OPENABLE = tuple(dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by))
+OPENABLE = (*dict.fromkeys(endpoint.opened_by for endpoint in ENDPOINTS if endpoint.opened_by), PRIORITY)
+"""The words of saltgate-open."""
 UNSAFE = (
     ("GET", "/metrics"),
     ("GET", "/load"),

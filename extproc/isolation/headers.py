@@ -1,12 +1,16 @@
 """The request headers that vLLM, or something on the way to it, would act on. A client may set none of them.
 
-They are listed by family, so that a router's next header is closed before we have heard of it.
+They are listed by family, so that a router's next header is closed before we have heard of it. Two of them are set by
+the sidecar, to say who is calling.
 """
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from urllib.parse import quote, urlencode
 
 from extproc.isolation.identity import KEY_HEADERS
+from extproc.isolation.scope import Scope
 
 STEERING = re.compile(
     "x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
@@ -30,3 +34,12 @@ def is_removed(name: str, dropped_fields: frozenset[str]) -> bool:
         or _TWINS.get(name) in dropped_fields
         or STEERING.fullmatch(name) is not None
     )
+
+
+@lru_cache(4096)
+def naming_the_caller(tenant: str, weight: float, scope: Scope) -> Mapping[str, str]:
+    """The headers by which vLLM's plugin and llm-d's flow control share the engine among tenants."""
+    return {
+        "x-saltgate-caller": urlencode({"tenant": tenant, "weight": weight, "scope": scope.name}),
+        "x-llm-d-inference-fairness-id": quote(tenant, safe=""),
+    }

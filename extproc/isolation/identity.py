@@ -1,6 +1,7 @@
 """Who sent the request: from an API key, or from what Envoy has already verified."""
 
 import hashlib
+import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ KEY_ID_LENGTH = 12
 GENERATED_KEY = re.compile(r"sg-[A-Za-z0-9_-]{43}")
 KEY_HEADERS = ("authorization", "x-api-key", "api-key")
 ALL_MODELS: Final = "all"
+UNLIMITED = math.inf
+"""The rate of a tenant that has none."""
 _DISTINCT_KEY_BYTES = 16  # a shorter key could be part of any header by chance
 
 
@@ -31,6 +34,10 @@ class Policy(Struct, frozen=True):
     models: tuple[str, ...] | None = None
     """None allows the common models."""
     audit: bool = False
+    weight: float | None = None
+    """None leaves it to the defaults."""
+    rate: float | None = None
+    """None leaves it to the defaults."""
 
 
 class Defaults(Struct, frozen=True):
@@ -40,6 +47,10 @@ class Defaults(Struct, frozen=True):
     """The common models. None stands for vLLM's base models."""
     scope: Scope = Scope.none
     unlisted: Literal["admit", "refuse"] = "admit"
+    weight: float = 1
+    """A tenant's share of a busy engine, relative to the others'."""
+    rate: float = UNLIMITED
+    """Requests a second."""
 
 
 class Key(Struct, frozen=True):
@@ -82,6 +93,8 @@ class Identity(Struct, frozen=True):
     is_expired: bool = False
     is_unwelcome: bool = False
     """It has no entry, and the tenants file refuses such tenants."""
+    weight: float = 1
+    rate: float = UNLIMITED
 
     def for_the_marker(self) -> dict[str, str | bool]:
         values = {"tenant": self.tenant, "user": self.user, "key": self.key_id}
@@ -153,10 +166,19 @@ def identify(request: Request, tenants: Tenants, tenant_source: Source | None, u
         headers.append(key.user_header)
     elif user is None and user_source:
         user = user_source.read(request)
-    policy = tenants.policies.get(key.tenant) or Policy()
-    scope = tenants.defaults.scope if policy.scope is None else policy.scope
-    is_unwelcome = tenants.defaults.unlisted == "refuse" and key.tenant not in tenants.policies
-    return Identity(key.tenant, user, policy, scope, key_id, tuple(headers), key.is_expired, is_unwelcome)
+    policy, defaults = tenants.policies.get(key.tenant) or Policy(), tenants.defaults
+    return Identity(
+        key.tenant,
+        user,
+        policy,
+        scope=defaults.scope if policy.scope is None else policy.scope,
+        key_id=key_id,
+        headers=tuple(headers),
+        is_expired=key.is_expired,
+        is_unwelcome=defaults.unlisted == "refuse" and key.tenant not in tenants.policies,
+        weight=policy.weight or defaults.weight,
+        rate=policy.rate or defaults.rate,
+    )
 
 
 def _known_keys(request: Request, tenants: Tenants) -> dict[str, bytes]:

@@ -21,14 +21,15 @@ class Refusal(Exception):
     """The request must not reach vLLM.
 
     `reason` is a fixed word for logs and metrics. `message` goes to the client and the log, so it names the cause and
-    the remedy and quotes nothing from the request.
+    the remedy and quotes nothing from the request. `retry_after` is the seconds that a 429 asks the client to wait.
     """
 
-    def __init__(self, status: int, reason: str, message: str) -> None:
+    def __init__(self, status: int, reason: str, message: str, retry_after: int = 1) -> None:
         super().__init__(status, reason, message)
         self.status = status
         self.reason = reason
         self.message = message
+        self.retry_after = retry_after
 
     def as_json(self, for_anthropic: bool) -> bytes:
         openai, anthropic = _ERROR_TYPES[self.status]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from extproc.isolation import affinity, media, models, parts, responses, salt
+from extproc.isolation import affinity, headers, media, models, parts, responses, salt, sequences
 from extproc.isolation.admission import Admission, check_size
 from extproc.isolation.body import Body, LazyBody, Unusual
 from extproc.isolation.connectors import LMCACHE_TAG, STORE_NOTHING
@@ -10,7 +10,7 @@ from extproc.isolation.decision import Decision, Draft
 from extproc.isolation.endpoints import is_on
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
-from extproc.isolation.scope import session_id, with_session
+from extproc.isolation.scope import Scope, session_id, with_session
 
 _DROPPED = (
     "cache_salt",
@@ -47,7 +47,7 @@ def _settle_scope(draft: Draft) -> None:
 
 def _drop(draft: Draft) -> None:
     body = draft.body
-    for name in (*_DROPPED, *draft.admission.settings.drop):
+    for name in (*_DROPPED, *draft.admission.settings.dropped):
         if name in body:
             del body[name]
             draft.dropped.add(name)
@@ -59,6 +59,11 @@ def _drop(draft: Draft) -> None:
 def _salt(draft: Draft) -> None:
     if draft.salt:
         draft.body["cache_salt"] = draft.salt
+
+
+def _name_the_caller(draft: Draft) -> None:
+    identity = draft.admission.identity
+    draft.headers.update(headers.naming_the_caller(identity.tenant, identity.weight, draft.scope or Scope.none))
 
 
 def _steer_connectors(draft: Draft) -> None:
@@ -80,7 +85,9 @@ RULES: Sequence[Callable[[Draft], None]] = (
     _drop,
     models.check_model,
     models.check_part_types,
+    sequences.check_sequences,
     _salt,
+    _name_the_caller,
     _steer_connectors,
     responses.settle_store,
     affinity.name_conversation,  # while the media are still as they were sent

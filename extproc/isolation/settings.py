@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from extproc.isolation.endpoints import OPENABLE
+from extproc.isolation.endpoints import OPENABLE, PRIORITY
 from extproc.isolation.identity import Source
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
@@ -102,6 +102,11 @@ class Settings:
     media: str = "strict"
     connector: str = "salted"
     shadow: bool = False
+
+    @property
+    def dropped(self) -> frozenset[str]:
+        """The fields that these settings drop. With `priority` a client could put itself before other tenants."""
+        return self.drop if PRIORITY in self.open else self.drop | {PRIORITY}
 
     def sources(self) -> tuple[Source | None, Source | None]:
         """Of the tenant and of the user."""

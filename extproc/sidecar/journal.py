@@ -36,6 +36,11 @@ class Call:
     def request_id(self) -> str:
         return self.request.first("x-request-id")[:128].decode(errors="replace")
 
+    @property
+    def tenant_label(self) -> str:
+        """Empty unless the file has it: an identity provider can name tenants without end, and the file can't."""
+        return self.identity.tenant if self.identity and self.identity.tenant in self.tenants.policies else ""
+
 
 @dataclass(frozen=True)
 class Journal:
@@ -61,6 +66,8 @@ class Journal:
     def refused(self, call: Call, refusal: Refusal) -> None:
         self._count(call, "", "refused")
         self.tally.count("refusals", refusal.reason)
+        if refusal.reason == "tenant_rate":
+            self.tally.count("rate_limited", call.tenant_label)
         if call.request.first(":method") == b"HEAD" and refusal.status == 404:  # some clients probe all the time
             return
         details = {"status": refusal.status, "reason": refusal.reason, "message": refusal.message}
@@ -81,9 +88,8 @@ class Journal:
             scope,
             f"shadow_{outcome}" if call.shadow else outcome,
         ]
-        if self.by_tenant:  # an identity provider can name tenants without end, and the file can't
-            tenant = call.identity.tenant if call.identity else ""
-            labels.append(tenant if tenant in call.tenants.policies else "")
+        if self.by_tenant:
+            labels.append(call.tenant_label)
         self.tally.count("requests", *labels)
         if call.body_bytes:
             self.tally.body_bytes.append(call.body_bytes)

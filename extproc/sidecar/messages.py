@@ -57,8 +57,8 @@ def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
 
 def refusal_reply(refusal: Refusal, for_anthropic: bool, identity: Identity | None) -> bytes:
     reply = _own_reply(refusal.status, refusal.as_json(for_anthropic), refusal.reason, identity)
-    extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}.get(refusal.status, {})
-    _set(reply.immediate_response.headers, extra)
+    extra = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": str(refusal.retry_after)}}
+    _set(reply.immediate_response.headers, extra.get(refusal.status, {}))
     _mark(reply, {"refused": True})  # tells local_reply_config to leave the body alone
     return reply.SerializeToString()
 

@@ -24,6 +24,7 @@ class Metrics:
         counters: dict[str, tuple[str, list[str]]] = {
             "requests": ("Requests, admitted or refused.", ["endpoint", "scope", "outcome", *["tenant"] * by_tenant]),
             "refusals": ("Refusals.", ["reason"]),
+            "rate_limited": ("Requests that were refused for their tenant's rate.", ["tenant"]),
             "fields_dropped": ("Requests that lost this field.", ["field"]),
             "session_fallbacks": ("Session scope without an id, served at request scope.", []),
             "unscoped_media": ("Media parts that passed without being scoped.", []),

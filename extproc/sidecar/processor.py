@@ -16,6 +16,7 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
 from extproc.sidecar import messages
+from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Upload, Uploads
 from extproc.sidecar.journal import Call, Journal
@@ -56,6 +57,7 @@ class Processor:
     defaults: Settings
     scheduler: Scheduler
     uploads: Uploads
+    rates: Rates
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
     crowds: Crowds = field(default_factory=Crowds)
@@ -102,7 +104,9 @@ class Processor:
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
         call.identity = identify(call.request, call.tenants, *settings.sources())
         models = access_of(call.identity, call.tenants, self.knowledge.catalog)
-        return admit(call.request, call.endpoint, call.identity, models, settings)
+        admission = admit(call.request, call.endpoint, call.identity, models, settings)
+        self.rates.charge(call.identity.tenant, call.identity.rate, call.shadow)
+        return admission
 
     async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
         ask_for_time = partial(stream.write, messages.MORE_TIME)

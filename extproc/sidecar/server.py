@@ -13,6 +13,7 @@ import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
 from extproc.sidecar import process, transport, tuning
+from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Uploads
 from extproc.sidecar.config import Config, Orders
@@ -37,17 +38,17 @@ _UPLOAD_SECONDS = 20
 _LAST_CALLS_SECONDS = 3
 
 
-def work(supervisor: socket.socket, config: Config, index: int) -> None:
+def work(supervisor: socket.socket, config: Config, index: int, rates: Rates) -> None:
     tuning.apply()
     try:
-        uvloop.run(Worker(config, index).run(supervisor))
+        uvloop.run(Worker(config, index, rates).run(supervisor))
     except Exception as error:
         die(error)
     flush()
 
 
 class Worker:
-    def __init__(self, config: Config, index: int) -> None:
+    def __init__(self, config: Config, index: int, rates: Rates) -> None:
         self.tally = Tally()
         take_over(partial(self.tally.count, "log_lines_dropped"))
         self.config = config
@@ -56,6 +57,7 @@ class Worker:
             config.defaults,
             Scheduler(),
             Uploads(config.upload_budget),
+            rates,
             Journal(self.tally, config.metrics_by_tenant),
             config.engine_key,
         )

@@ -15,6 +15,7 @@ from functools import partial
 from extproc.isolation.catalog import Catalog
 from extproc.problem import Problem
 from extproc.sidecar import admin, log
+from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.config import Config, Orders
 from extproc.sidecar.metrics import Metrics, StateMetrics
 from extproc.sidecar.model_reader import ModelReader
@@ -58,8 +59,8 @@ def serve(config: Config, upstreams: Sequence[Upstream]) -> None:
     if tenants.is_missing and config.defaults.tenant is None:
         log.log("warning", "no_tenants_file", message="No API key is valid until `saltgate keys add` has made one.")
     models.start(patience=_FIRST_LIST_SECONDS)
-    sources = Sources(secret, tenants, models)
-    keepers = [Keeper(config, index, sources, metrics) for index in range(len(config.addresses))]
+    sources, rates = Sources(secret, tenants, models), Rates.create()
+    keepers = [Keeper(config, index, rates, sources, metrics) for index in range(len(config.addresses))]
 
     def stop(signum: int, _frame: object = None) -> None:
         for keeper in keepers:
@@ -93,9 +94,9 @@ def serve(config: Config, upstreams: Sequence[Upstream]) -> None:
 class Keeper(threading.Thread):
     """Keeps one worker alive and up to date. The worker answers from its event loop, so silence means that it hangs."""
 
-    def __init__(self, config: Config, index: int, sources: Sources, metrics: Metrics) -> None:
+    def __init__(self, config: Config, index: int, rates: Rates, sources: Sources, metrics: Metrics) -> None:
         super().__init__(daemon=True)
-        self._start_worker = partial(Process, "extproc.sidecar.server:work", config, index)
+        self._start_worker = partial(Process, "extproc.sidecar.server:work", config, index, rates)
         self._sources = sources
         self._metrics = metrics
         self._counted_until = 0.0

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from extproc.files import locked, write_atomically
 from extproc.isolation.identity import GENERATED_KEY, Policy, Tenants
-from extproc.isolation.scope import Scope
 from extproc.problem import Problem
 from extproc.tenants import file
 from extproc.yamltext.layout import Layout, Quoted
@@ -123,4 +122,4 @@ def _put(entry: Data, fields: Data) -> None:
         elif isinstance(value, tuple):
             entry[name] = [Quoted(item) for item in value]
         else:
-            entry[name] = value.name if isinstance(value, Scope) else value
+            entry[name] = file.spelled(value)

@@ -18,7 +18,7 @@ import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from extproc.isolation.catalog import MAX_NAME_BYTES, is_model_name
-from extproc.isolation.identity import ALL_MODELS, Defaults, Key, Policy, Tenants, header_name
+from extproc.isolation.identity import ALL_MODELS, UNLIMITED, Defaults, Key, Policy, Tenants, header_name
 from extproc.isolation.scope import Scope
 from extproc.problem import Problem
 from extproc.yamltext.reading import SavedText
@@ -31,6 +31,9 @@ _SHOWN_CHARACTERS = 20
 _DIGEST = re.compile(r"[0-9a-fA-F]{64}")
 _DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(?P<time>\d.*))?", re.IGNORECASE)
 _MIDNIGHT = re.compile(r"00?:00(:00(\.0+)?)? ?(Z|UTC|[+-]00(:?00)?)?", re.IGNORECASE)
+_NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+")  # YAML would read 010 as 8
+_LEAST, _MOST = 0.001, 1_000_000
+_TENANT_FIELDS = ("keys", "scope", "epoch", "disabled", "models", "audit", "weight", "rate")
 T = TypeVar("T")
 
 
@@ -124,13 +127,15 @@ def _tenants(root: Node) -> Tenants:
     policies: dict[str, Policy] = {}
     keys: dict[str, Key] = {}
     for tenant, node in _members(top["tenants"], "tenants").items():
-        entry = _members(node, f"tenant {shown(tenant)}", ("keys", "scope", "epoch", "disabled", "models", "audit"))
+        entry = _members(node, f"tenant {shown(tenant)}", _TENANT_FIELDS)
         policies[tenant] = Policy(
             _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else None,
             _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
             _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
             _models(entry["models"]) if "models" in entry else None,
             _parsed(entry["audit"], "audit", _flag) if "audit" in entry else False,
+            _parsed(entry["weight"], "weight", parse_weight) if "weight" in entry else None,
+            _parsed(entry["rate"], "rate", parse_rate) if "rate" in entry else None,
         )
         for key_node in _items(entry["keys"]) if "keys" in entry else ():
             digest, key = _key(key_node, tenant)
@@ -142,7 +147,7 @@ def _tenants(root: Node) -> Tenants:
 
 
 def _defaults(node: Node) -> Defaults:
-    entry = _members(node, "defaults", ("models", "scope", "unlisted"))
+    entry = _members(node, "defaults", ("models", "scope", "unlisted", "weight", "rate"))
     models: tuple[str, ...] | Literal["all"] | None = None
     if "models" in entry:
         models = ALL_MODELS if entry["models"].value == ALL_MODELS else _models(entry["models"])
@@ -150,6 +155,8 @@ def _defaults(node: Node) -> Defaults:
         models,
         _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else Scope.none,
         _parsed(entry["unlisted"], "unlisted", _unlisted) if "unlisted" in entry else "admit",
+        _parsed(entry["weight"], "weight", parse_weight) if "weight" in entry else 1,
+        _parsed(entry["rate"], "rate", parse_rate) if "rate" in entry else UNLIMITED,
     )
 
 
@@ -272,6 +279,33 @@ def _epoch(text: str) -> int:
     if not re.fullmatch(r"0|[1-9][0-9]{0,17}", text):  # YAML would read 010 as 8
         raise ValueError("must be a whole number from 0 up, without leading zeros")
     return int(text)
+
+
+def parse_weight(text: str) -> float:
+    if (weight := _number(text)) is None:
+        raise ValueError(f"must be a number from {_LEAST} to {_MOST}, such as 4 or 0.5")
+    return weight
+
+
+def parse_rate(text: str) -> float:
+    rate = UNLIMITED if text == "unlimited" else _number(text)
+    if rate is None:
+        raise ValueError(f"must be a number of requests a second from {_LEAST} to {_MOST}, such as 5, or unlimited")
+    return rate
+
+
+def _number(text: str) -> float | None:
+    """A whole number comes as an int, so that it is printed without a point."""
+    if not _NUMBER.fullmatch(text) or not _LEAST <= (number := float(text)) <= _MOST:
+        return None
+    return int(number) if number.is_integer() else number
+
+
+def spelled(value: object) -> object:
+    """A field's value as the file has it."""
+    if isinstance(value, Scope):
+        return value.name
+    return "unlimited" if value == UNLIMITED else value
 
 
 def _flag(text: str) -> bool:

@@ -220,6 +220,6 @@ def test_any_text_has_a_name(words):
 def test_audit_tenants_meet_but_keep_their_own_salts():
     known = Tenants({"acme": Policy(audit=True), "globex": Policy(audit=True)}, TENANTS.keys)
     a, b = (decide(json.dumps(FIRST).encode(), admission(who=who, known=known), SECRET) for who in ("acme", "globex"))
-    assert a.set_headers == b.set_headers != {}
+    assert a.set_headers["x-saltgate-affinity"] == b.set_headers["x-saltgate-affinity"]
     assert a.marker["audit"] is True
     assert a.body == decide(json.dumps(FIRST).encode(), admission(), SECRET).body != b.body

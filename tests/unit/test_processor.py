@@ -10,6 +10,7 @@ import pytest
 
 from extproc.isolation import rules
 from extproc.isolation.settings import Settings
+from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Uploads
 from extproc.sidecar.journal import Journal
@@ -22,6 +23,7 @@ from tests.people import HASHES, bearer
 from tests.unit.rules import SECRET, TENANTS
 
 SERVICE = wire.DESCRIPTOR.services_by_name["ExternalProcessor"]
+RATES = Rates.create()
 
 
 class SynchronousServicer:
@@ -42,7 +44,7 @@ class SynchronousServicer:
                 replies.append(wire.ProcessingResponse.FromString(reply))
 
         uploads = Uploads(2**25)
-        processor = Processor(Settings(), self.scheduler, uploads, Journal(Tally()))
+        processor = Processor(Settings(), self.scheduler, uploads, RATES, Journal(Tally()))
         processor.knowledge = Knowledge(SECRET, TENANTS, None, expires=math.inf)
         last_reply = asyncio.run(processor.process(Stream()))
         assert (uploads._own, uploads._chunked, uploads._queue._free_room) == ({}, {}, 2**25)  # however it ended
@@ -150,11 +152,17 @@ def test_a_head_probe_is_refused_without_a_line_in_the_log(capfd):
 
 
 @pytest.mark.parametrize(
-    ("drop", "twins"), [("none", []), ("priority", ["x-vllm-priority"]), ("session_id", ["x-session-id"])]
+    ("opened", "drop", "twins"),
+    [
+        ("none", "none", ["x-vllm-priority"]),
+        ("priority", "none", []),
+        ("priority", "priority", ["x-vllm-priority"]),
+        ("priority", "session_id", ["x-session-id"]),
+    ],
 )
-def test_a_dropped_field_takes_its_header_twin_along(drop, twins):
+def test_a_dropped_field_takes_its_header_twin_along(opened, drop, twins):
     sent = dict.fromkeys(["x-vllm-priority", "x-session-id", "x-prefiller-host-port", "upgrade"], "1")
-    reply = call(headers(**sent), BODY, replies=2, metadata=[("saltgate-drop", drop)])[1]
+    reply = call(headers(**sent), BODY, replies=2, metadata=[("saltgate-open", opened), ("saltgate-drop", drop)])[1]
     removed = reply.request_body.response.header_mutation.remove_headers
     assert list(removed) == ["authorization", *twins, "x-prefiller-host-port", "upgrade"]
 

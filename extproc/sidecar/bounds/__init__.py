@@ -1,1 +1,1 @@
-"""What one tenant can cost the others. queue.py is the one mechanism, and the rest say what waits in it."""
+"""What one tenant can cost the others. rates.py counts requests, and the rest take turns in queue.py."""
