@@ -38,6 +38,8 @@ class Policy(Struct, frozen=True):
     """None leaves it to the defaults."""
     rate: float | None = None
     """None leaves it to the defaults."""
+    former_models: tuple[str, ...] = ()
+    """What removed tenants of this name had listed. It grants nothing."""
 
 
 class Defaults(Struct, frozen=True):
@@ -75,10 +77,18 @@ class Tenants:
     keys: Mapping[str, Key] = field(default_factory=dict, repr=False)
     """By key_hash()."""
     defaults: Defaults = field(default_factory=Defaults)
+    removed: Mapping[str, Policy] = field(default_factory=dict)
+    """The names that are out of use, each with what its next owner starts from."""
 
     @cached_property
     def listed_models(self) -> frozenset[str]:
-        return frozenset(name for policy in self.policies.values() for name in policy.models or ())
+        """Those that may be somebody's adapter, also where that tenant has been removed."""
+        policies = (*self.policies.values(), *self.removed.values())
+        return frozenset(name for policy in policies for name in (*(policy.models or ()), *policy.former_models))
+
+    def welcomes(self, tenant: str) -> bool:
+        """A token may outlive its tenant, so a removed name is refused even where unlisted tenants are admitted."""
+        return tenant in self.policies or (self.defaults.unlisted == "admit" and tenant not in self.removed)
 
 
 class Identity(Struct, frozen=True):
@@ -92,7 +102,7 @@ class Identity(Struct, frozen=True):
     """Those that hold the caller's key or name its user."""
     is_expired: bool = False
     is_unwelcome: bool = False
-    """It has no entry, and the tenants file refuses such tenants."""
+    """It has been removed, or has no entry in a tenants file that refuses such tenants."""
     weight: float = 1
     rate: float = UNLIMITED
 
@@ -175,7 +185,7 @@ def identify(request: Request, tenants: Tenants, tenant_source: Source | None, u
         key_id=key_id,
         headers=tuple(headers),
         is_expired=key.is_expired,
-        is_unwelcome=defaults.unlisted == "refuse" and key.tenant not in tenants.policies,
+        is_unwelcome=not tenants.welcomes(key.tenant),
         weight=policy.weight or defaults.weight,
         rate=policy.rate or defaults.rate,
     )

@@ -72,7 +72,7 @@ def set_policy(path: Path, tenant: str, may_add: bool = True, **fields: Any) -> 
     def edit(data: Data, before: Tenants) -> Tenants:
         if tenant not in before.policies and not may_add:
             raise unknown(path, tenant)
-        return _with_policy(data, before, tenant, fields)
+        return with_policy(data, before, tenant, fields)
 
     refuse_a_key(tenant, *(fields.get("models") or ()))
     return change(path, edit, create=may_add)
@@ -93,7 +93,7 @@ def add_audit_tenant(path: Path, tenant: str) -> None:
     """A tenant that exists stays as it is."""
 
     def edit(data: Data, before: Tenants) -> Tenants:
-        return before if tenant in before.policies else _with_policy(data, before, tenant, {"audit": True})
+        return before if tenant in before.policies else with_policy(data, before, tenant, {"audit": True})
 
     change(path, edit, create=False)
 
@@ -104,15 +104,41 @@ def rotate(path: Path, tenant: str) -> int:
     def edit(data: Data, before: Tenants) -> Tenants:
         if tenant not in before.policies:
             raise unknown(path, tenant)
-        return _with_policy(data, before, tenant, {"epoch": before.policies[tenant].epoch + 1})
+        return with_policy(data, before, tenant, {"epoch": before.policies[tenant].epoch + 1})
 
     return (change(path, edit, create=False) or Tenants()).policies[tenant].epoch + 1
 
 
-def _with_policy(data: Data, before: Tenants, tenant: str, fields: Data) -> Tenants:
-    _put(inside(data, "tenants", tenant), fields)
-    policy = replace(before.policies.get(tenant, Policy()), **fields)
-    return dataclasses.replace(before, policies={**before.policies, tenant: policy})
+def remove(path: Path, tenant: str) -> Tenants:
+    """Leaves of the tenant only the next epoch, and the names of its models. Gives what the file said before.
+
+    Salts, media ids and response ids all derive from the name and the epoch. The models are kept because a sidecar
+    without vLLM's list opens every model that no entry names.
+    """
+
+    def edit(data: Data, before: Tenants) -> Tenants:
+        if tenant in before.removed:
+            raise Problem(f"{path}: tenant {file.shown(tenant)} has been removed already.")
+        if tenant not in before.policies:
+            raise unknown(path, tenant)
+        policies = dict(before.policies)
+        last = policies.pop(tenant)
+        models = tuple(dict.fromkeys((*last.former_models, *(last.models or ()))))
+        remains = Policy(epoch=last.epoch + 1, former_models=models)
+        entry = inside(data, "tenants", tenant)
+        _put(entry, dict.fromkeys(entry) | {"removed": True, "epoch": remains.epoch, "former_models": models or None})
+        keys = {digest: key for digest, key in before.keys.items() if key.tenant != tenant}
+        return Tenants(policies, keys, before.defaults, {**before.removed, tenant: remains})
+
+    return change(path, edit, create=False) or Tenants()
+
+
+def with_policy(data: Data, before: Tenants, tenant: str, fields: Data) -> Tenants:
+    """Sets fields of a tenant. It adds one that is new, and takes a removed name back into use."""
+    _put(inside(data, "tenants", tenant), {"removed": None, **fields})
+    removed = dict(before.removed)
+    policy = replace(before.policies.get(tenant) or removed.pop(tenant, Policy()), **fields)
+    return dataclasses.replace(before, policies={**before.policies, tenant: policy}, removed=removed)
 
 
 def _put(entry: Data, fields: Data) -> None:

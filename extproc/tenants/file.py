@@ -33,7 +33,7 @@ _DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[T ] *(?P<time>\d.*))?", 
 _MIDNIGHT = re.compile(r"00?:00(:00(\.0+)?)? ?(Z|UTC|[+-]00(:?00)?)?", re.IGNORECASE)
 _NUMBER = re.compile(r"(0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+")  # YAML would read 010 as 8
 _LEAST, _MOST = 0.001, 1_000_000
-_TENANT_FIELDS = ("keys", "scope", "epoch", "disabled", "models", "audit", "weight", "rate")
+_TENANT_FIELDS = ("keys", "scope", "epoch", "disabled", "models", "audit", "weight", "rate", "removed", "former_models")
 T = TypeVar("T")
 
 
@@ -125,25 +125,46 @@ def _tenants(root: Node) -> Tenants:
     if "tenants" not in top:
         raise _Mistake(root, "'tenants:' is missing. Add it, with the tenants indented below it.")
     policies: dict[str, Policy] = {}
+    removed: dict[str, Policy] = {}
     keys: dict[str, Key] = {}
     for tenant, node in _members(top["tenants"], "tenants").items():
         entry = _members(node, f"tenant {shown(tenant)}", _TENANT_FIELDS)
-        policies[tenant] = Policy(
-            _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else None,
-            _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
-            _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
-            _models(entry["models"]) if "models" in entry else None,
-            _parsed(entry["audit"], "audit", _flag) if "audit" in entry else False,
-            _parsed(entry["weight"], "weight", parse_weight) if "weight" in entry else None,
-            _parsed(entry["rate"], "rate", parse_rate) if "rate" in entry else None,
-        )
+        if "removed" in entry and _parsed(entry["removed"], "removed", _flag):
+            removed[tenant] = _remains(entry)
+            continue
+        policies[tenant] = _policy(entry)
         for key_node in _items(entry["keys"]) if "keys" in entry else ():
             digest, key = _key(key_node, tenant)
             if digest in keys:
                 owner = shown(keys[digest].tenant)
                 raise _Mistake(key_node, f"duplicate key: tenant {owner} has it already. Remove one.")
             keys[digest] = key
-    return Tenants(policies, keys, _defaults(top["defaults"]) if "defaults" in top else Defaults())
+    return Tenants(policies, keys, _defaults(top["defaults"]) if "defaults" in top else Defaults(), removed)
+
+
+def _policy(entry: dict[str, Node]) -> Policy:
+    return Policy(
+        _parsed(entry["scope"], "scope", Scope.parse) if "scope" in entry else None,
+        _parsed(entry["epoch"], "epoch", _epoch) if "epoch" in entry else 0,
+        _parsed(entry["disabled"], "disabled", _flag) if "disabled" in entry else False,
+        _models(entry["models"]) if "models" in entry else None,
+        _parsed(entry["audit"], "audit", _flag) if "audit" in entry else False,
+        _parsed(entry["weight"], "weight", parse_weight) if "weight" in entry else None,
+        _parsed(entry["rate"], "rate", parse_rate) if "rate" in entry else None,
+        _models(entry["former_models"]) if "former_models" in entry else (),
+    )
+
+
+def _remains(entry: dict[str, Node]) -> Policy:
+    """What is kept of a removed tenant. The next owner of its name gets all of that."""
+    policy = _policy(entry)
+    if entry.keys() - {"removed", "epoch", "former_models"} or not policy.epoch:
+        raise _Mistake(
+            entry["removed"],
+            "a removed tenant has a raised epoch, and no keys or settings. Take out 'removed' to serve it, and then "
+            "use `saltgate tenants remove` if it should go.",
+        )
+    return policy
 
 
 def _defaults(node: Node) -> Defaults:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from extproc.isolation.identity import Key, Policy, Tenants, key_hash
+from extproc.isolation.identity import Key, Tenants, key_hash
 from extproc.problem import Problem
 from extproc.tenants import edits, file
 from extproc.yamltext.layout import OneLine, Quoted
@@ -33,9 +33,10 @@ def add(path: Path, secret_key: str, key: Key, hand_over: Callable[[], None] | N
     def edit(data: edits.Data, before: Tenants) -> Tenants:
         if digest in before.keys:
             raise Problem(f"{path}: tenant {file.shown(before.keys[digest].tenant)} has this key already.")
+        with_tenant = edits.with_policy(data, before, key.tenant, {})
         tenant = edits.inside(data, "tenants", key.tenant)
         tenant["keys"] = [*(opened(tenant.get("keys")) or ()), entry]
-        return Tenants({key.tenant: Policy(), **before.policies}, {**before.keys, digest: key}, before.defaults)
+        return dataclasses.replace(with_tenant, keys={**before.keys, digest: key})
 
     return edits.change(path, edit, create=True, before_writing=hand_over)
 

@@ -83,7 +83,7 @@ def test_without_vllms_list_nobody_else_gets_it_and_the_log_names_what_is_closed
 
 def test_no_client_sets_a_header_of_ours(site):
     forged = {"x-saltgate-affinity": "mine", "x-saltgate-other": "mine"}
-    for body, ours in (({"prompt": "x"}, 1), ({}, 0)):
+    for body, ours in (({"prompt": "x"}, 2), ({}, 1)):
         headers = site.passed(body=body, who="globex", headers=forged).headers
         values = [value for name, value in headers.items() if name.startswith("x-saltgate-")]
         assert (len(values), "mine" in values) == (ours, False)
