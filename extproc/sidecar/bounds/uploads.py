@@ -4,8 +4,9 @@ An upload joins the queue at its headers, and leaves it when it has been rewritt
 sidecar hold the body, so its cost bounds our memory. Envoy reads on while it waits, so its size bounds Envoy's.
 
 Both are the declared length. Of a chunked upload we know nothing until it has arrived. Its cost is then the largest
-that a body can have. Its size is a usual one, so that a burst waits and isn't refused. That holds for as long as the
-tenant's chunked uploads keep arriving and prove small. If they don't, they get the largest size too.
+that a body can have. Its size is a guess from the tenant's other chunked uploads, so that a burst waits and isn't
+refused. The guess is 64 KiB at first, and 1 MiB once one of them has proved larger. It holds for as long as they keep
+arriving and prove small. If they don't, they get the largest size too.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from extproc.sidecar.bounds.queue import AskForTime, FairQueue, Turn
 MIB = 2**20
 _OWN_BYTES = MIB  # what each tenant may have in flight without a turn, so that small requests never wait
 _STALL_SECONDS = 1  # an upload that takes longer gives its room back, so that it holds up nobody
-_USUAL_CHUNKED_BYTES, _SMALL_CHUNKED_BYTES = MIB, 4 * MIB
+_TINY_CHUNKED_BYTES, _USUAL_CHUNKED_BYTES, _SMALL_CHUNKED_BYTES = 64 * 1024, MIB, 4 * MIB
 _TRUST_SECONDS = 1.5
 
 
@@ -36,6 +37,7 @@ class _Chunked:
 
     timer: asyncio.TimerHandle | None = None
     turns: list[Turn] = field(default_factory=list)
+    guess: int = _TINY_CHUNKED_BYTES
 
 
 class Uploads:
@@ -51,12 +53,13 @@ class Uploads:
         if declared and (own := self._own.get(tenant, 0) + declared) <= _OWN_BYTES:
             self._own[tenant] = own
             return Upload(tenant, declared)
-        turn = self._queue.join(tenant, cost=declared or MAX_BODY_BYTES, size=declared or _USUAL_CHUNKED_BYTES)
-        if not declared:
-            chunked = self._chunked.setdefault(tenant, _Chunked())
-            chunked.turns.append(turn)
-            if chunked.timer is None:
-                self._trust(chunked)
+        if declared:
+            return Upload(tenant, declared, self._queue.join(tenant, cost=declared, size=declared))
+        chunked = self._chunked.setdefault(tenant, _Chunked())
+        turn = self._queue.join(tenant, cost=MAX_BODY_BYTES, size=chunked.guess)
+        chunked.turns.append(turn)
+        if chunked.timer is None:
+            self._trust(chunked)
         return Upload(tenant, declared, turn)
 
     async def wait(self, upload: Upload, ask_for_time: AskForTime) -> None:
@@ -68,8 +71,11 @@ class Uploads:
         if upload.turn:
             self._stop_watching(upload)
             self._queue.revise(upload.turn, cost=size, size=size)
-            if not upload.declared and size <= _SMALL_CHUNKED_BYTES and upload.tenant in self._chunked:
-                self._trust(self._chunked[upload.tenant])
+            if not upload.declared and (chunked := self._chunked.get(upload.tenant)):
+                if size > _TINY_CHUNKED_BYTES and chunked.guess == _TINY_CHUNKED_BYTES:
+                    self._resize(chunked, _USUAL_CHUNKED_BYTES)
+                if size <= _SMALL_CHUNKED_BYTES:
+                    self._trust(chunked)
 
     def end(self, upload: Upload) -> None:
         if upload.turn:
@@ -88,8 +94,13 @@ class Uploads:
 
     def _assume_the_worst(self, chunked: _Chunked) -> None:
         chunked.timer = None
+        self._resize(chunked, MAX_BODY_BYTES)
+
+    def _resize(self, chunked: _Chunked, size: int) -> None:
+        """Raises the size of those that have yet to arrive. The line may then overflow."""
+        chunked.guess = _USUAL_CHUNKED_BYTES
         for turn in chunked.turns:
-            self._queue.revise(turn, turn.cost, MAX_BODY_BYTES, turn.is_stalled)
+            self._queue.revise(turn, turn.cost, size, turn.is_stalled)
 
     def _stop_watching(self, upload: Upload) -> None:
         if upload.stall_timer:
