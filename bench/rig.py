@@ -29,7 +29,7 @@ from extproc.tenants import keys
 from extproc.upstream import Upstream
 
 HERE = Path(__file__).parent
-KEY, OTHER_KEY = "sk-bench-acme", "sk-bench-globex"
+KEY, OTHER_KEY = "sk-bench-key-of-acme", "sk-bench-key-of-globex"
 
 
 def extract(commit: str) -> Path:
@@ -53,7 +53,7 @@ def read_config(path: Path) -> Config:
 
 def unlimited_config() -> Config:
     """envoy/envoy.yaml with a rate that no benchmark reaches. The filter still runs, so its cost is measured."""
-    text = shipped.read("envoy.yaml").replace("1000, tokens_per_fill: 200,", "1000000, tokens_per_fill: 1000000,")
+    text = shipped.read("envoy.yaml").replace("6000, tokens_per_fill: 500,", "1000000, tokens_per_fill: 1000000,")
     return ConfigFile(text.encode(), "envoy.yaml").configs[0]
 
 

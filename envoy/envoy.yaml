@@ -148,34 +148,53 @@ static_resources:
                       cluster_min_healthy_percentages:
                         saltgate: {value: 1}
 
-                  # Each credential's rate, before anything costly runs. A request without one counts by its connection.
+                  # A shield for the sidecar, which must read a request before it knows whose it is. It is no quota: for
+                  # that, give a tenant a `rate`. Envoy can't tell which header holds the real key, so each one that may is
+                  # counted, as the sidecar reads it. A value of under 16 characters is taken for a placeholder, such as
+                  # EMPTY, which many tenants send. An expression that finds nothing counts nothing.
                   - name: saltgate.rate_limit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
                       stat_prefix: credential
-                      descriptors:  # EDIT if a client needs more: a burst of 1,000 requests, and then 200 a second
-                        - entries: [{key: bearer}, {key: other}]
-                          token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                      descriptors:  # EDIT if you have many workers: a burst of 6,000 requests, and then 500 a second
+                        - entries: [{key: credential}]
+                          token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
                       max_dynamic_descriptors: 1000
                       rate_limits:
                         - actions:
                             - extension:
-                                name: bearer
+                                name: authorization
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                  descriptor_key: bearer
-                                  text: "'authorization' in request.headers ? request.headers['authorization'] : '-'"
+                                  descriptor_key: credential
+                                  text: re.extract(request.headers['authorization'], r'^(?i:bearer) \s*([!-~]{16,})\s*$', r'\1')
+                        - actions:
                             - extension:
-                                name: other
+                                name: x-api-key
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                  descriptor_key: other
+                                  descriptor_key: credential
+                                  text: re.extract(request.headers['x-api-key'], '^[!-~]{16,}$', r'\0')
+                        - actions:
+                            - extension:
+                                name: api-key
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: credential
+                                  text: re.extract(request.headers['api-key'], '^[!-~]{16,}$', r'\0')
+                        - actions:
+                            - extension:
+                                name: keyless  # by its certificate, or else by its connection.
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: credential
                                   text: >-
-                                    'x-api-key' in request.headers ? request.headers['x-api-key']
-                                    : 'api-key' in request.headers ? request.headers['api-key']
-                                    : connection.mtls ? connection.sha256_peer_certificate_digest
-                                    : 'authorization' in request.headers ? '-' : source.address
-                      token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}  # Envoy demands one
+                                    'authorization' in request.headers && request.headers['authorization'].matches(r'^(?i:bearer) \s*[!-~]{16,}\s*$')
+                                    || 'x-api-key' in request.headers && request.headers['x-api-key'].matches('^[!-~]{16,}$')
+                                    || 'api-key' in request.headers && request.headers['api-key'].matches('^[!-~]{16,}$')
+                                    ? request.headers['no such header']
+                                    : connection.mtls ? connection.sha256_peer_certificate_digest : source.address
+                      token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}  # Envoy demands one
                       always_consume_default_token_bucket: false
                       filter_enabled: {default_value: {numerator: 100}}
                       filter_enforced: {default_value: {numerator: 100}}
@@ -428,20 +447,17 @@ static_resources:
         healthy_panic_threshold: {value: 1}
         update_merge_window: 0s  # by default, a change in a replica's health can wait for a second
         consistent_hashing_lb_config: {hash_balance_factor: 300}  # a replica with three times the mean load passes requests on
-      # vLLM's /health stays 200 while its engine hangs, so each replica is asked for one token. Only this check ejects
-      # a replica. Were tenants' requests counted, a tenant could eject any replica with requests that make it fail.
+      # Only this check ejects a replica. Were tenants' requests counted, a tenant could eject any replica with
+      # requests that make it fail. Any status but 200 ejects it at once, and silence after 8 tries of 4 s, so that a
+      # busy server stays. One long timeout wouldn't do: the idle_timeout above also closes a check's new connection.
       health_checks:
         - http_health_check:
-            method: POST
-            path: /v1/completions
-            request_headers_to_add:
-              - header: {key: content-type, value: application/json}
+            path: /health
+            request_headers_to_add:  # the plugin answers a wrong key with 401, as it would every request
               - header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}
-            # {"prompt":"Are you well?","max_tokens":1,"cache_salt":"health"}. A prompt of one token crashes vLLM's ExampleConnector.
-            send: {text: 7b2270726f6d7074223a2241726520796f752077656c6c3f222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d}
-            expected_statuses: [{start: 200, end: 500}]  # a model that only embeds answers 404
           interval: 2s
           no_traffic_interval: 2s
-          timeout: 20s  # the request waits in vLLM's queue like any other
+          timeout: 4s
           healthy_threshold: 1
-          unhealthy_threshold: 2
+          unhealthy_threshold: 8
+          unhealthy_edge_interval: 0.1s  # between those tries, so that a replica that refuses connections is soon left

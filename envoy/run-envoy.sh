@@ -32,6 +32,11 @@ drain() {
   kill "$pid"
 }
 
+# Envoy sends vLLM's key as it finds it. The sidecar takes white space off its ends, such as a file's last newline.
+key=${VLLM_API_KEY:-}
+key=${key#"${key%%[![:space:]]*}"}
+export VLLM_API_KEY=${key%"${key##*[![:space:]]}"}
+
 envoy --config-path "${ENVOY_CONFIG:-/etc/envoy/envoy.yaml}" --disable-hot-restart --log-level warn \
   --drain-strategy immediate --drain-time-s 1 --file-flush-interval-msec 500 "$@" &
 pid=$!

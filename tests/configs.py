@@ -12,6 +12,7 @@ from extproc.envoy.survey import Survey
 from extproc.isolation.settings import parse_setting
 from extproc.local import listener
 from extproc.local.gateway import is_current_envoy
+from tests.common import ROOT
 
 
 def _named(items, name):
@@ -74,6 +75,10 @@ class EnvoyConfig:
 
     def dump(self):
         return listener.dump(self.model)
+
+
+def of_0_2_0():
+    return EnvoyConfig((ROOT / "tests/cases/envoy-0.2.0.yaml").read_text())
 
 
 def fit_to_envoy(config):

@@ -56,8 +56,10 @@ class Recorder:
     def __init__(self):
         self.seen = []
         self.healthy = True
-        self.sickness = None
-        """`fails` or `hangs`, on all but /health."""
+        self.is_queueing = False
+        """While it is set, everything but /health waits."""
+        self.is_silent = False
+        """While it is set, /health waits."""
         self.checked_as = set()
         self.checked_with = set()
         self.reply_headers = {}
@@ -66,14 +68,17 @@ class Recorder:
         self.app = web.Application(client_max_size=2**27)
         self.app.router.add_route("*", "/{path:.*}", self._handle)
 
+    def _must_wait(self, request):
+        return self.is_silent if request.path == "/health" else self.is_queueing
+
     async def _handle(self, request):
-        while self.sickness == "hangs" and request.path != "/health":
-            await asyncio.sleep(0.1)
-        if (self.sickness == "fails" and request.path != "/health") or "x-fail" in request.headers:
+        while self._must_wait(request):
+            await asyncio.sleep(0.05)
+        if "x-fail" in request.headers:
             return web.Response(status=500)
         if is_health_check(request):
             self.checked_as.add(request.host)
-            self.checked_with.add((request.headers.get("authorization"), await request.read()))
+            self.checked_with.add((request.method, request.path, request.headers.get("authorization")))
             return web.Response(status=200 if self.healthy else 503)
         if request.path == "/v1/models" and "x-request-id" not in request.headers:  # the sidecar's own, not Envoy's
             return web.json_response({"data": [{"id": "m"}]})

@@ -16,6 +16,13 @@ from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
 
 PROMPT = {"prompt": "x"}
+FORGED_CALLER = {"x-saltgate-caller": "tenant=forged&weight=9&scope=tenant", "x-llm-d-inference-fairness-id": "forged"}
+
+
+def assert_called_by_acme(seen):
+    """The engine got the sidecar's headers that name the caller, and no client's copy."""
+    values = [seen.headers.getall(name) for name in FORGED_CALLER]
+    assert values == [["tenant=acme&weight=1&scope=tenant"], ["acme"]]
 
 
 class Site(Gateway):

@@ -20,7 +20,7 @@ services:
     entrypoint: [sh, -ec]
     command:
       - |
-        test -z "$$VLLM_API_KEY" || echo "$$VLLM_API_KEY" >/key/value
+        test -z "$$VLLM_API_KEY" || python3 -c 'import os; print(os.environ["VLLM_API_KEY"].strip())' >/key/value
         test -s /key/value || python3 -c 'import secrets; print(secrets.token_hex(32))' >/key/value
         chown 10001:0 /key/value && chmod 440 /key/value
     environment:

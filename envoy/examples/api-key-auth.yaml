@@ -64,24 +64,39 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
                       stat_prefix: credential
                       descriptors:
-                        - entries: [{key: bearer}, {key: other}]
-                          token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                        - entries: [{key: credential}]
+                          token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
                       max_dynamic_descriptors: 1000
                       rate_limits:
                         - actions:
                             - extension:
-                                name: bearer
+                                name: authorization
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                  descriptor_key: bearer
-                                  text: "'authorization' in request.headers ? request.headers['authorization'] : '-'"
+                                  descriptor_key: credential
+                                  text: "re.extract(request.headers['authorization'], r'^(?i:bearer) \\s*([!-~]{16,})\\s*$', r'\\1')"
+                        - actions:
                             - extension:
-                                name: other
+                                name: x-api-key
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
-                                  descriptor_key: other
-                                  text: "'x-api-key' in request.headers ? request.headers['x-api-key'] : 'api-key' in request.headers ? request.headers['api-key'] : connection.mtls ? connection.sha256_peer_certificate_digest : 'authorization' in request.headers ? '-' : source.address"
-                      token_bucket: {max_tokens: 1000, tokens_per_fill: 200, fill_interval: 1s}
+                                  descriptor_key: credential
+                                  text: "re.extract(request.headers['x-api-key'], '^[!-~]{16,}$', r'\\0')"
+                        - actions:
+                            - extension:
+                                name: api-key
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: credential
+                                  text: "re.extract(request.headers['api-key'], '^[!-~]{16,}$', r'\\0')"
+                        - actions:
+                            - extension:
+                                name: keyless
+                                typed_config:
+                                  "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
+                                  descriptor_key: credential
+                                  text: "'authorization' in request.headers && request.headers['authorization'].matches(r'^(?i:bearer) \\s*[!-~]{16,}\\s*$') || 'x-api-key' in request.headers && request.headers['x-api-key'].matches('^[!-~]{16,}$') || 'api-key' in request.headers && request.headers['api-key'].matches('^[!-~]{16,}$') ? request.headers['no such header'] : connection.mtls ? connection.sha256_peer_certificate_digest : source.address"
+                      token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
                       always_consume_default_token_bucket: false
                       filter_enabled: {default_value: {numerator: 100}}
                       filter_enforced: {default_value: {numerator: 100}}
@@ -159,16 +174,12 @@ static_resources:
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
       health_checks:
         - http_health_check:
-            method: POST
-            path: /v1/completions
+            path: /health
             request_headers_to_add:
-              - {header: {key: content-type, value: application/json}}
               - {header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}}
-            send:
-              text: 7b2270726f6d7074223a2241726520796f752077656c6c3f222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
-            expected_statuses: [{start: 200, end: 500}]
           interval: 2s
           no_traffic_interval: 2s
-          timeout: 20s
+          timeout: 4s
           healthy_threshold: 1
-          unhealthy_threshold: 2
+          unhealthy_threshold: 8
+          unhealthy_edge_interval: 0.1s

@@ -146,16 +146,12 @@ static_resources:
               typed_config: {"@type": type.googleapis.com/envoy.extensions.filters.http.upstream_codec.v3.UpstreamCodec}
       health_checks:
         - http_health_check:
-            method: POST
-            path: /v1/completions
+            path: /health
             request_headers_to_add:
-              - {header: {key: content-type, value: application/json}}
               - {header: {key: authorization, value: "Bearer %ENVIRONMENT(VLLM_API_KEY)%"}}
-            send:
-              text: 7b2270726f6d7074223a2241726520796f752077656c6c3f222c226d61785f746f6b656e73223a312c2263616368655f73616c74223a226865616c7468227d
-            expected_statuses: [{start: 200, end: 500}]
           interval: 2s
           no_traffic_interval: 2s
-          timeout: 20s
+          timeout: 4s
           healthy_threshold: 1
-          unhealthy_threshold: 2
+          unhealthy_threshold: 8
+          unhealthy_edge_interval: 0.1s

@@ -16,7 +16,7 @@ def connectors(command: Command) -> list[connector.Connector]:
 
 
 def check(command: Command) -> list[Finding]:
-    judges = (_unread, _prefix_cache, _grammars, _lesser_caches, _sound_of_videos)
+    judges = (_unread, _prefix_cache, _scheduling, _grammars, _lesser_caches, _sound_of_videos)
     return [finding for judge in judges for finding in judge(command)]
 
 
@@ -65,6 +65,20 @@ def _prefix_cache(command: Command) -> Iterator[Finding]:
         yield WEAK_HASH.at(_place("--prefix-caching-hash-algo"))
 
 
+PRIORITY_SCHEDULING = rule(
+    "priority-scheduling",
+    ERROR,
+    "Under this policy vLLM can keep the hash of a block that it never computed, so a request can compute on "
+    "another tenant's data.",
+    "Remove the flag. To favour a tenant, install saltgate-vllm and give the tenant a weight.",
+)
+
+
+def _scheduling(command: Command) -> Iterator[Finding]:
+    if "priority" in command.values("--scheduling-policy"):
+        yield PRIORITY_SCHEDULING.at(_place("--scheduling-policy"))
+
+
 GRAMMAR_CACHE = rule(
     "grammar-cache",
     ERROR,
@@ -78,11 +92,18 @@ def _grammars(command: Command) -> Iterator[Finding]:
     """The guard stops vLLM's start unless the plugin is in force. The text may start several servers."""
     backends = [config.get("backend", "auto") for config in command.objects("--structured-outputs-config")]
     servers = max(command.words.count("serve"), 1)
-    is_guarded = command.values("--middleware").count(GUARD) >= servers
+    speaks_grpc = _speaks_grpc(command)
+    is_guarded = command.values("--middleware").count(GUARD) >= servers and not speaks_grpc
     is_scoped = is_guarded and all(name in ("auto", "xgrammar", "guidance", "outlines") for name in backends)
     has_no_cache = backends.count("guidance") == len(backends) >= servers
     if not is_scoped and not has_no_cache:
-        yield GRAMMAR_CACHE.at(_place("--structured-outputs-config"))
+        detail = "vLLM's gRPC server ignores --middleware, so serve HTTP alone." if speaks_grpc else ""
+        yield GRAMMAR_CACHE.at(_place("--structured-outputs-config"), detail)
+
+
+def _speaks_grpc(command: Command) -> bool:
+    has_flag = command.values("--grpc") or command.values("--grpc-port")
+    return bool(has_flag) or "vllm.entrypoints.grpc_server" in command.words
 
 
 MEDIA_CACHE = rule(

@@ -25,7 +25,7 @@ from extproc.local.child import Child, free_port
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
 from extproc.problem import Problem
-from extproc.sidecar.secret import KEY_VARIABLE, VARIABLE
+from extproc.sidecar.secret import KEY_VARIABLE, VARIABLE, load_engine_key
 from extproc.upstream import Upstream
 
 # -P keeps the current folder off the module path.
@@ -123,7 +123,8 @@ class Gateway(ExitStack):
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
         draining = ("--drain-strategy", "immediate", "--drain-time-s", _CLOSING_SECONDS)
         command = (find_envoy(), "--config-path", own_copy, "--disable-hot-restart", *quiet, *draining)
-        self.envoy = self.start("envoy", command, _environment(KEY_VARIABLE))  # for its health checks
+        # For its health checks. Envoy would keep a newline at the key's end, and send "-" where none is set.
+        self.envoy = self.start("envoy", command, _environment() | {KEY_VARIABLE: load_engine_key() or ""})
         self.envoy.wait_until(self.is_ready)
 
     def healthy(self) -> bool:

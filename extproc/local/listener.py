@@ -11,7 +11,7 @@ from extproc.envoy.message import TYPE_URL, Json
 from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import EXTENSIONS
 from extproc.envoy.model.listeners import DownstreamTls
-from extproc.envoy.survey import Survey, is_fleet
+from extproc.envoy.survey import Survey
 from extproc.upstream import Upstream
 from extproc.yamltext.reading import Bare, copied
 
@@ -59,18 +59,9 @@ def set_replicas(config: Config, cluster: Cluster, upstreams: Sequence[Upstream]
     cluster.load_assignment.endpoints = [{"lb_endpoints": list(map(_replica, upstreams))}]
     if sockets := [_tls_to(upstream) for upstream in upstreams if upstream.ca]:
         cluster.transport_socket_matches = sockets
-    if not is_fleet(cluster):
-        _spare_the_token(cluster)
     for path in Survey(config).paths:
         if path.destination == cluster.name and not path.is_mirror:
             path.route.route.auto_host_rewrite = True
-
-
-def _spare_the_token(cluster: Cluster) -> None:
-    """A replica on its own is never ejected, so its check need not make it generate."""
-    for check in (check.http_health_check for check in cluster.health_checks):
-        check.path = "/health"
-        del check.method, check.send, check.expected_statuses
 
 
 def dump(config: Config) -> bytes:

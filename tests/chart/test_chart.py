@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from extproc import __version__
 from extproc.address import Address
+from extproc.isolation.endpoints import OPENABLE
 from extproc.isolation.settings import SETTINGS
 from extproc.local.child import free_port
 from tests.chart.helm import CHART, objects, rendered, template
@@ -109,6 +110,7 @@ def test_the_chart_agrees_with_the_rest_of_the_project():
     )
     assert chart["version"] == chart["appVersion"] == __version__
     assert set(schema["properties"]["settings"]["properties"]) == set(SETTINGS) - {"shadow"}
+    assert re.match(schema["properties"]["settings"]["properties"]["open"]["pattern"], ",".join(OPENABLE))
     (rule,) = objects(rendered(**WATCHED), "PrometheusRule")
     assert rule["spec"] == yaml.safe_load((ROOT / "deploy/prometheus/rules.yaml").read_text())
 

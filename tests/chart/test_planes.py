@@ -17,7 +17,7 @@ from tests.configs import EnvoyConfig, cel_tree
 from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  # noqa: F401
 from tests.people import TENANTS
 from tests.servers import serving
-from tests.site import Site
+from tests.site import FORGED_CALLER, Site, assert_called_by_acme
 from tests.verify import verify
 
 OPTIONS = "envoy.extensions.upstreams.http.v3.HttpProtocolOptions"
@@ -193,6 +193,10 @@ def test_a_long_prompt_is_salted_for_its_sender(running, http2):
     assert acme.json["prompt"] == body["prompt"]
     assert len({acme.salt, globex.salt, None}) == 3
     assert running.refused(who=None).status_code == 401
+
+
+def test_vllm_learns_who_calls(running):
+    assert_called_by_acme(running.passed(headers=FORGED_CALLER))
 
 
 def test_replies_give_the_scope_and_only_audit_tenants_the_replica(running):

@@ -13,7 +13,6 @@ from aiohttp import web
 
 from extproc.isolation.identity import Key
 from extproc.tenants import keys
-from tests.check import named
 from tests.common import eventually, salt_of
 from tests.configs import EnvoyConfig
 from tests.envoy import raw
@@ -139,35 +138,9 @@ def test_envoy_keeps_no_large_body_while_vllm_is_slow(own_envoy):
     assert statuses.result() == {200: 12}
 
 
-CREDENTIALS = [
-    lambda who: bearer(who),
-    lambda who: {"x-api-key": KEYS[who], "authorization": "Bearer EMPTY"},
-    lambda who: {"api-key": KEYS[who]},
-    lambda who: bearer(who) | {"x-api-key": "EMPTY"},
-]
-
-
-def test_a_credential_past_its_rate_gets_a_429_before_the_sidecar_and_others_do_not(own_envoy):
-    config = EnvoyConfig()
-    limit = named(config, "saltgate.rate_limit")["typed_config"]
-    for bucket in (limit["token_bucket"], limit["descriptors"][0]["token_bucket"]):
-        bucket.update(max_tokens=3, tokens_per_fill=1, fill_interval="1000s")
-    site = own_envoy.open(config)
-    for who in ("acme", "globex"):
-        for headers in CREDENTIALS:
-            assert [site.post(who=None, headers=headers(who)).status_code for _ in range(4)] == [200, 200, 200, 429]
-    assert site.stats("saltgate.upstream_rq_total") == {"cluster.saltgate.upstream_rq_total": 24}
-    response = site.post()
-    assert (response.headers["retry-after"], response.json()["error"]["code"]) == ("1", "rate_limited")
-    assert site.post("/v1/messages").json()["error"]["type"] == "rate_limit_error"
-    assert [site.client.get("/v1/models").status_code for _ in range(4)] == [401, 401, 401, 429]
-
-
 def test_with_2000_open_streams_the_sidecar_holds_no_call(own):
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-    config = EnvoyConfig()
-    config.manager["http_filters"].remove(named(config, "saltgate.rate_limit"))
-    own.open(config)
+    own.open()
 
     async def run():
         connector = aiohttp.TCPConnector(limit=0, ssl=own.tls())

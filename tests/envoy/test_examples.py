@@ -20,6 +20,7 @@ from tests.envoy import raw
 from tests.envoy.mistakes import per_route
 from tests.people import TENANTS, bearer
 from tests.servers import serving
+from tests.site import FORGED_CALLER
 
 EXAMPLES = ROOT / "envoy/examples"
 NAMES = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
@@ -36,9 +37,13 @@ def example(name, *replacements):
 
 
 def assert_complete(site, headers=None, client=None, under=""):
-    """The list of models is open, and needs an identity."""
-    reply = (client or site.client).get(under + "/v1/models", headers=bearer("alice") if headers is None else headers)
-    assert (reply.status_code, site.engine.one().path) == (200, "/v1/models")
+    """The list of models is open and needs an identity, and vLLM learns from the sidecar alone who calls."""
+    headers = dict(bearer("alice") if headers is None else headers) | FORGED_CALLER
+    reply = (client or site.client).get(under + "/v1/models", headers=headers)
+    seen = site.engine.one()
+    assert (reply.status_code, seen.path) == (200, "/v1/models")
+    (caller,), (tenant,) = map(seen.headers.getall, FORGED_CALLER)
+    assert caller.startswith(f"tenant={tenant}&weight=1") and tenant != "forged"
 
 
 def test_every_example_has_a_test():

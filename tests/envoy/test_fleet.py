@@ -1,6 +1,5 @@
 """Several replicas behind envoy/envoy.yaml."""
 
-import json
 import ssl
 from collections import Counter
 from contextlib import ExitStack
@@ -165,23 +164,6 @@ def test_each_replica_gets_its_own_names_also_on_a_retry_and_no_error_names_one(
         reply = site.post(who=who)
         assert (reply.status_code, reply.headers.get("x-cache-replica")) == (503, None)
         assert not any(name in str(reply.headers.raw) + reply.text for name in ("127.0.0.1", "localhost"))
-
-
-@pytest.mark.parametrize("sickness", ["fails", "hangs"])
-def test_a_replica_that_answers_health_and_nothing_else_is_ejected_until_it_recovers(another, monkeypatch, sickness):
-    monkeypatch.setenv("VLLM_API_KEY", "the-engine-key")
-    config = EnvoyConfig()
-    config.cluster("vllm")["health_checks"][0].update(interval="0.1s", no_traffic_interval="0.1s", timeout="2s")
-    site = start(another, [another.start_recorder() for _ in range(2)], config)
-    ((key, probe),) = site.engines[0].checked_with
-    assert (key, json.loads(probe)["max_tokens"]) == ("Bearer the-engine-key", 1)
-
-    site.engines[0].sickness = sickness
-    eventually(lambda: not site.healthy())
-    eventually(lambda: site.stats("vllm.membership_healthy")["cluster.vllm.membership_healthy"] == 1)
-    assert set(places(site, 20)) == {1}
-    site.engines[0].sickness = None
-    eventually(lambda: 0 in places(site, 20))
 
 
 def test_a_tenant_whose_requests_fail_ejects_no_replica(fleet):

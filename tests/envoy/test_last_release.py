@@ -13,12 +13,12 @@ from extproc.cli import main
 from extproc.local.child import free_port
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, eventually, salt_of
-from tests.configs import EnvoyConfig
+from tests.configs import EnvoyConfig, of_0_2_0
 from tests.envoy.audited import Clock, Faulty
 from tests.patch import without_the_filters_for_curl
 from tests.people import TENANTS, bearer
 from tests.servers import serving
-from tests.site import Site
+from tests.site import FORGED_CALLER, Site, assert_called_by_acme
 from tests.verify import verify
 
 RELEASE = ROOT / "tests/cases/last-release"
@@ -76,6 +76,11 @@ def test_the_old_listener_salts(old, path):
         seen = old.engine.one()
         assert (seen.json["model"], seen.salt) == ("m", salt_of(f"v1|prod|tenant|{who}"))
         assert "authorization" not in seen.headers
+
+
+@pytest.mark.parametrize("config", [old_config, of_0_2_0])
+def test_an_old_listener_tells_vllm_who_calls(own_envoy, config):
+    assert_called_by_acme(own_envoy.open(config()).passed(headers=FORGED_CALLER))
 
 
 def test_the_old_listener_serves_models_and_health(old):

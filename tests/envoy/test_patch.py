@@ -22,7 +22,7 @@ from tests.envoy.audited import MESSAGES, SMALL, Faulty, app_of, modelled_time  
 from tests.patch import CLAIM, NAMES, checked, original, patched
 from tests.people import TENANTS, bearer
 from tests.servers import Recorder, serving
-from tests.site import PROMPT, Site
+from tests.site import FORGED_CALLER, PROMPT, Site, assert_called_by_acme
 from tests.verify import verify
 
 PREFIXES = {"anchors.yaml": "/llm", "generated.json": "/models/small", "jwt.yaml": "/ai"}
@@ -136,6 +136,13 @@ def test_vllm_sees_only_the_path_that_saltgate_judged_and_takes_a_long_prompt(ba
         assert complete(port, "/llm", body={"prompt": "x" * 3_000_000})[0] == 200
         seen = base.engine.one()
         assert seen.path == "/v1/completions" and seen.salt and "x-saltgate-affinity" in seen.headers
+
+
+def test_vllm_learns_who_calls(base):
+    with running(base, patched(original("plain.yaml"), *base.flags)) as port:
+        headers = {"content-type": "application/json"} | bearer("acme") | FORGED_CALLER
+        assert send(port, "POST", "/v1/completions", headers, "{}")[0] == 200
+        assert_called_by_acme(base.engine.one())
 
 
 def test_with_the_sidecar_down_nothing_reaches_vllm_and_each_gate_holds_alone(base):

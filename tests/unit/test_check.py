@@ -11,7 +11,7 @@ from extproc.local.up import render
 from extproc.upstream import Upstream
 from tests.check import after, before, both, cluster, config_on, named, rules, rules_of, start
 from tests.common import ROOT
-from tests.configs import EnvoyConfig
+from tests.configs import EnvoyConfig, of_0_2_0
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
 from tests.envoy.truth.changes import host
@@ -260,6 +260,7 @@ CONFIGS = [
     ("closed-route", lambda c: c.routes.insert(0, c.routes[0] | {"match": {"path": "/metrics"}})),
     ("closed-route", lambda c: c.routes.insert(0, {"match": {"prefix": "/old"}, "redirect": {"path_redirect": "/"}})),
     ("not-enforced", setting("saltgate-shadow", "true")),
+    ("priority-open", setting("saltgate-open", "models,priority")),
     *(("unscoped-media", setting("saltgate-media", word)) for word in ("scoped", "shared")),
     ("scope-none", setting("saltgate-scope", "none")),
     ("route-wider", settings_on(0, "saltgate-scope", "none")),
@@ -303,7 +304,15 @@ CONFIGS = [
     ("no-rate-limit", lambda c: c.routes[0]["typed_per_filter_config"].pop("saltgate.rate_limit"), "shared-listener"),
     ("bodies-kept", lambda c: c.routes[0]["route"]["retry_policy"].pop("retriable_request_headers")),
     ("no-replica-check", lambda c: c.cluster("vllm").pop("health_checks")),
-    ("no-replica-check", lambda c: c.cluster("vllm")["health_checks"][0].update(http_health_check={"path": "/health"})),
+    ("", lambda c: c.cluster("vllm")["health_checks"][0].update(http_health_check={"path": "/health"})),
+    ("token-probe", lambda c: c.cluster("vllm").update(health_checks=of_0_2_0().cluster("vllm")["health_checks"])),
+    ("old-rate-limit", lambda c: named(c, "saltgate.rate_limit").update(named(of_0_2_0(), "saltgate.rate_limit"))),
+    (
+        "unknown-filter",
+        lambda c: c.routes[0].update(
+            request_headers_to_add=[{"header": {"key": "x-saltgate-caller", "value": "%REQ(x-who)%"}}]
+        ),
+    ),
     ("message-timeout", lambda c: c.ext_proc.pop("max_message_timeout")),
     ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
     ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),

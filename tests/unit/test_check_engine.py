@@ -27,6 +27,15 @@ COMMANDS = [
     ("", GUARDED),
     ("", f"{GUARDED} --structured-outputs-config.backend xgrammar"),
     ("grammar-cache", f"{GUARDED} --structured-outputs-config.backend lm-format-enforcer"),
+    *(("grammar-cache", f"{GUARDED} {flag}") for flag in ("--grpc", "--grp", "--grpc --port 1", "--grpc_port=1")),
+    ("grammar-cache", GUARDED.replace("vllm serve", "python -m vllm.entrypoints.grpc_server --model")),
+    ("", f"{CLOSED} --grpc"),
+    *(
+        ("priority-scheduling", f"{GUARDED} {flag}")
+        for flag in ("--scheduling-policy priority", "--scheduling_policy=priority", "--scheduling-p 'priority'")
+    ),
+    ("priority-scheduling", json.dumps([*GUARDED.split(), "--scheduling-policy", "priority"])),
+    ("", f"{GUARDED} --scheduling-policy fcfs"),
     ("grammar-cache", f"{GUARDED} & vllm serve other"),
     ("grammar-cache", f"{CLOSED} & vllm serve other"),
     ("unknown-argument", f"{GUARDED} --middleware a.b"),

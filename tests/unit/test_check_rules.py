@@ -18,20 +18,21 @@ LEVELS = {
         path-rewrite reroute-after body-change-after marker-route-unused route-settings-ignored
         reroute-before picker-first
         connector-ignores-salt lmcache-mode key-namespace returns-address audio-in-video grammar-cache
+        priority-scheduling
     """,
     "unproven": """
         dynamic-config unknown-field unknown-filter unknown-gate unknown-source unknown-path unknown-cluster
         unknown-connector unknown-lmcache-mode unknown-argument unscoped-media endpoint-picker
     """,
     "warning": """
-        scope-none route-wider shared-namespace closed-route not-loopback
+        scope-none route-wider priority-open shared-namespace closed-route not-loopback
         require-cache-salt unsalted-route lmcache-storage transfer-proxy
         kv-events weak-hash media-cache media-urls suffix-corpus
         buffer-limit message-timeout response-timeout circuit-breakers no-retry
         response-headers-sent no-health-check cors-after decompressor
         route-by-body reply-headers refusals-wrapped usage-uncounted unused-pinning
         no-affinity unpinned-responses panic-threshold no-replica-retry service-time
-        no-rate-limit bodies-kept no-replica-check
+        no-rate-limit old-rate-limit bodies-kept no-replica-check token-probe
     """,
 }
 

@@ -15,9 +15,9 @@ from extproc.envoy.requirements import MENDABLE
 from extproc.yamltext.layout import Layout
 from extproc.yamltext.reading import copied, data_of, documents
 from extproc.yamltext.writing import rewritten
-from tests.check import start
+from tests.check import named, start
 from tests.common import ROOT
-from tests.configs import EnvoyConfig
+from tests.configs import EnvoyConfig, of_0_2_0
 from tests.patch import NAMES, checked, invoke, original, patched, refusal, without_the_filters_for_curl
 from tests.unit.test_check import CONFIGS, SHIPPED
 from tests.unit.test_check_places import as_typed_struct
@@ -213,6 +213,64 @@ def test_the_last_releases_config_is_brought_up_to_date_with_its_settings(tmp_pa
     assert values(after, r"[\w-]+") == values(before, r"[\w-]+")
     assert checked(after, tmp_path)["findings"] == []
     assert patched(after, cluster="vllm") == after
+
+
+def after_patch(config):
+    return EnvoyConfig(patched(config.dump().decode(), cluster="vllm"))
+
+
+def limit_of(config):
+    return named(config, "saltgate.rate_limit")["typed_config"]
+
+
+def test_the_config_of_0_2_0_gets_todays_health_check_and_limit(tmp_path):
+    before = (ROOT / "tests/cases/envoy-0.2.0.yaml").read_text()
+    assert [found["rule"] for found in checked(before, tmp_path)["findings"]] == ["old-rate-limit", "token-probe"]
+    after = patched(before, cluster="vllm")
+    assert EnvoyConfig(after).cluster("vllm")["health_checks"] == start().cluster("vllm")["health_checks"]
+    assert limit_of(EnvoyConfig(after)) == limit_of(start())
+    assert checked(after, tmp_path)["findings"] == []
+
+
+def test_what_the_operator_changed_in_our_old_check_and_limit_stays():
+    config, bucket = of_0_2_0(), {"max_tokens": 50, "tokens_per_fill": 5, "fill_interval": "1s"}
+    limit_of(config)["descriptors"][0]["token_bucket"] = bucket
+    config.cluster("vllm")["health_checks"][0]["http_health_check"].update(host="llm", path="/root/v1/completions")
+    after = after_patch(config)
+    assert limit_of(after)["descriptors"] == [{"entries": [{"key": "credential"}], "token_bucket": bucket}]
+    request = after.cluster("vllm")["health_checks"][0]["http_health_check"]
+    assert (request["host"], request["path"], "send" in request) == ("llm", "/root/health", False)
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"http_health_check": {"path": "/health"}},
+        {"http_health_check": {"path": "/v1/completions", "method": "POST", "send": {"text": b"{}".hex()}}},
+        {"tcp_health_check": {}},
+    ],
+    ids=["health", "a generation", "tcp"],
+)
+def test_an_operators_own_health_check_stays(own):
+    config = start()
+    checks = [own | {"timeout": "9s", "interval": "9s", "healthy_threshold": 2, "unhealthy_threshold": 3}]
+    config.cluster("vllm")["health_checks"] = checks
+    assert after_patch(config).cluster("vllm")["health_checks"] == checks
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda limit: limit["rate_limits"][0]["actions"][1]["extension"]["typed_config"].update(text="source.address"),
+        lambda limit: limit["rate_limits"][0]["actions"].append({"remote_address": {}}),
+        lambda limit: limit["rate_limits"].append({"actions": [{"remote_address": {}}]}),
+        lambda limit: limit["descriptors"].append({"entries": [{"key": "bearer", "value": "Bearer batch"}]}),
+    ],
+    ids=["another expression", "another action", "another count", "another bucket"],
+)
+def test_an_operators_own_limit_stays(edit):
+    edit(limit_of(config := of_0_2_0()))
+    assert limit_of(after_patch(config)) == limit_of(config)
 
 
 @pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)

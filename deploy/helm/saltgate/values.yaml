@@ -32,9 +32,9 @@ jwt:  # with an issuer, tenants and users come from a token's claims in place of
   tenantClaim: ""
   userClaim: sub
 
-rateLimit:  # for each credential, in each pod
-  burst: 1000
-  perSecond: 200
+rateLimit:  # shields each pod's sidecar from one credential's flood. For a quota, give a tenant a rate
+  burst: 6000
+  perSecond: 500
 
 picker:  # with a host, this endpoint picker chooses the replica, after saltgate
   host: ""

@@ -1,7 +1,7 @@
 """Clusters."""
 
 from extproc.envoy.message import Extension, Message, by_name, choice, duration, flag, many, number, one, text
-from extproc.envoy.model.common import EXTENSIONS, Address, HttpFilter, MirrorPolicy, Named
+from extproc.envoy.model.common import EXTENSIONS, Address, HeaderValueOption, HttpFilter, MirrorPolicy, Named
 
 
 class AdditionalAddress(Message):
@@ -88,15 +88,23 @@ class SocketMatch(Message):
     transport_socket = one(Named)
 
 
+class Payload(Message):
+    text = text()
+
+
 class HttpHealthCheck(Message):
     path = text()
     method = text()
-    send = one(Message)
+    send = one(Payload)
+    request_headers_to_add = many(HeaderValueOption)
     expected_statuses = many(Message)
 
 
 class HealthCheck(Message):
     http_health_check = one(HttpHealthCheck)
+    timeout = duration()
+    unhealthy_threshold = number()
+    unhealthy_edge_interval = duration()
 
 
 class Cluster(Message):

@@ -1,6 +1,6 @@
 """The operator's own HTTP filters, as far as effects.py needs them."""
 
-from extproc.envoy.message import Extension, Message, by_name, flag, many, one, text
+from extproc.envoy.message import Extension, Message, by_name, duration, flag, many, number, one, text
 from extproc.envoy.model.common import EXTENSIONS, HeaderValueOption, Mutation, Named
 from extproc.envoy.model.filters import HTTP
 
@@ -137,6 +137,20 @@ class Fault(Extension):
     filter_metadata = one(Message)
 
 
+class TokenBucket(Message):
+    max_tokens = number()
+    tokens_per_fill = number()
+    fill_interval = duration()
+
+
+class LimitDescriptor(Message):
+    entries = many(Message)
+    token_bucket = one(TokenBucket)
+
+
 class LocalRateLimit(Extension):
     kinds = (HTTP + "local_ratelimit.v3.LocalRateLimit",)
+    descriptors = many(LimitDescriptor)
+    rate_limits = many(Message)
+    token_bucket = one(TokenBucket)
     request_headers_to_add_when_not_enforced = many(HeaderValueOption)

@@ -20,7 +20,7 @@ from extproc.isolation.identity import KEY_HEADERS, Source
 
 # These say where a request goes, what its body is, and what the client asked of the cache.
 _READ_BY_SALTGATE = re.compile(":.*|host|content-.*|transfer-encoding|x-cache-.*")
-_READ_BY_ENGINES = re.compile(f"{_READ_BY_SALTGATE.pattern}|{STEERING.pattern}")
+_READ_BY_ENGINES = re.compile(f"{_READ_BY_SALTGATE.pattern}|{STEERING.pattern}|x-saltgate-caller")
 
 UNKNOWN_FILTER = rule(
     "unknown-filter",

@@ -9,7 +9,7 @@ from functools import partial
 
 from extproc.envoy import shipped
 from extproc.envoy.matching import takes_only_pinned
-from extproc.envoy.model.clusters import Cluster
+from extproc.envoy.model.clusters import Cluster, HealthCheck
 from extproc.envoy.model.routes import RouteRetryPolicy
 from extproc.envoy.requirements.affinity import hashes, to_fleets
 from extproc.envoy.route_paths import RoutePath
@@ -74,22 +74,52 @@ def _retry_small_bodies(path: RoutePath) -> str:
 NO_REPLICA_CHECK = rule(
     "no-replica-check",
     WARNING,
-    "A replica that fails or hangs on requests keeps its conversations, since /health doesn't show that.",
+    "A replica that is dead or hangs keeps its conversations.",
     "Copy the cluster's health_checks from envoy/envoy.yaml, and give Envoy VLLM_API_KEY.",
 )
 
 
 def checks(survey: Survey) -> Iterator[Finding]:
-    """A check of anything but /health is the operator's own, and we take it that it tells."""
+    """Any check that the operator has stays."""
     for path, cluster in to_fleets(survey):
-        is_shallow = all(check.http_health_check.path == "/health" for check in cluster.health_checks)
-        if is_shallow and not takes_only_pinned(path.route):
-            yield NO_REPLICA_CHECK.at(cluster, mend=partial(_ask_for_a_token, cluster))
+        if not cluster.health_checks and not takes_only_pinned(path.route):
+            yield NO_REPLICA_CHECK.at(cluster, mend=partial(_add_check, cluster))
 
 
-def _ask_for_a_token(cluster: Cluster) -> str:
+def _add_check(cluster: Cluster) -> str:
     cluster.health_checks = [check.data for check in shipped.ENGINE.health_checks]
-    return f"Envoy now checks each replica of {cluster.name} by asking for one token. Give Envoy vLLM's VLLM_API_KEY."
+    return f"Envoy now asks each replica of {cluster.name} for /health. Give Envoy vLLM's VLLM_API_KEY."
 
 
-REQUIREMENTS = (retries, kept_bodies, checks)
+TOKEN_PROBE = rule(
+    "token-probe",
+    WARNING,
+    "This check, from saltgate 0.2.0, asks for a token and waits in vLLM's queue, so it takes a busy replica for dead.",
+    "Ask for /health instead, with the health_checks from envoy/envoy.yaml.",
+)
+_PROBE_BODY = b'{"prompt":"Are you well?","max_tokens":1,"cache_salt":"health"}'
+
+
+def token_probes(survey: Survey) -> Iterator[Finding]:
+    """A check with any other body is the operator's own."""
+    for cluster in survey.clusters_named(survey.engines):
+        for check in cluster.health_checks:
+            if check.http_health_check.send.text.lower() == _PROBE_BODY.hex():
+                yield TOKEN_PROBE.at(check, mend=partial(_ask_for_health, cluster, check))
+
+
+def _ask_for_health(cluster: Cluster, check: HealthCheck) -> str:
+    """What the operator has added, such as a host or another key, stays."""
+    (ours,) = shipped.ENGINE.health_checks
+    request = check.http_health_check
+    request.path = request.path.removesuffix("/v1/completions") + ours.http_health_check.path
+    del request.method, request.send, request.expected_statuses
+    for added in request.request_headers_to_add:
+        if added.header.key.lower() == "content-type":
+            request.request_headers_to_add.discard(added)
+    for member in (HealthCheck.timeout, HealthCheck.unhealthy_threshold, HealthCheck.unhealthy_edge_interval):
+        member.set(check, ours.data[member.name])
+    return f"Envoy now asks each replica of {cluster.name} for /health, and no longer for a token."
+
+
+REQUIREMENTS = (retries, kept_bodies, checks, token_probes)

@@ -8,6 +8,7 @@ from extproc.envoy.model.common import HeaderValue
 from extproc.envoy.route_paths import RoutePath, settings_of
 from extproc.envoy.survey import Survey
 from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+from extproc.isolation.endpoints import PRIORITY
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
 from extproc.isolation.settings import PREFIX, SETTINGS, Settings
@@ -93,6 +94,12 @@ UNSCOPED_MEDIA = rule(
     "Media can reach vLLM unscoped, so a fast reply can show that someone has sent that file.",
     "Remove saltgate-media, or set it to strict. If no tenant's media are private, --accept it.",
 )
+PRIORITY_OPEN = rule(
+    "priority-open",
+    WARNING,
+    "Clients set their own priority, so whatever obeys it lets one tenant go before the others.",
+    "Make sure that is meant, or take priority out of saltgate-open. To favour a tenant, give it a weight.",
+)
 
 
 def choices(survey: Survey) -> Iterator[Finding]:
@@ -101,6 +108,8 @@ def choices(survey: Survey) -> Iterator[Finding]:
             yield ROUTE_WIDER.at(path.first_route)
         elif path.settings.scope is Scope.none:
             yield SCOPE_NONE.at(path.service)
+        if PRIORITY in path.settings.open:
+            yield PRIORITY_OPEN.at(_entry_in_force(path, "open"))
         if path.settings.media != "strict":
             yield UNSCOPED_MEDIA.at(_entry_in_force(path, "media"), f"saltgate-media is {path.settings.media}.")
 
