@@ -10,12 +10,13 @@ from tests.vllm.test_isolation import COUNTS
 TOOL = {"type": "function", "function": {"name": "book", "parameters": {"type": "object"}}}
 CHAT = {"messages": [{"role": "system", "content": "Be brief and kind. " * 60}], "tools": [TOOL]}
 COMPLETION = {"prompt": "Be brief and kind. " * 60}
+FOR_ONE = {"prompt": "A rule of the house. " * 60, "tenants": ["acme"]}
 
 
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
     (path := tmp_path_factory.mktemp("public") / "public.yaml").write_text(
-        yaml.dump({"prompts": [CHAT, COMPLETION]}, sort_keys=False)
+        yaml.dump({"prompts": [CHAT, COMPLETION, FOR_ONE]}, sort_keys=False)
     )
     return path
 
@@ -28,6 +29,13 @@ def test_tenants_share_the_public_prompt_and_nothing_after_it(own_envoy, file):
         )
         _, again, other = (cached_in(site.post(path, body, who).json()["usage"]) for who in ("acme", "acme", "globex"))
         assert 288 <= other < 400 < 680 < again
+
+
+def test_another_tenant_gets_no_hit_on_a_prompt_that_is_listed_for_one(own_envoy, file):
+    site, path = own_envoy.open(upstream=own_envoy.start_stand_in("--public-prompts", file).url), "/v1/completions"
+    body = Entry(**FOR_ONE).followed_by("A private matter.", path)
+    _, again, other = (COUNTS[path](site.post(path, body, who).json()["usage"]) for who in ("acme", "acme", "globex"))
+    assert other == 0 < again
 
 
 @pytest.mark.parametrize("text", ["", "prompts: [{}]", "prompts: [{prompt: a, messages: [{}]}]", "prompts: ["])

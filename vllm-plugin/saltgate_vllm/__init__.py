@@ -1,4 +1,8 @@
-"""What a gateway can't do for vLLM: guard.py, grammars.py and public_prompts.py.
+"""What a gateway can't do for vLLM.
+
+In vLLM's API server, guard.py checks the key and asks health.py, carrying.py hands the caller on to the engine,
+admission.py shares out the queue, and vision_chunks.py scopes images. In the engine, grammars.py scopes compiled
+grammars, and public_prompts.py shares the prompts that the operator has listed.
 
 vLLM calls `register` in each of its processes. It only logs a plugin that fails to import, but stops for one that
 raises. So nothing of vLLM is imported here until then.
@@ -21,9 +25,12 @@ def register() -> None:
     with relying_on("modules"):
         from vllm.v1.structured_output import StructuredOutputManager
 
-        from saltgate_vllm import grammars, public_prompts
+        from saltgate_vllm import admission, carrying, grammars, public_prompts, vision_chunks
 
         entries = public_prompts.read_file()
+        carrying.install()
+        admission.install()
+        vision_chunks.install()
         grammars.install()
         public_prompts.install()
     make_manager = StructuredOutputManager.__init__
@@ -37,6 +44,8 @@ def register() -> None:
             grammars.prove(spare)
         with relying_on("block hashes"):
             public_prompts.prove()
+        with relying_on("media hashes"):
+            vision_chunks.prove()
         with relying_on("renderer"):
             public_prompts.declare(entries, vllm_config)
 
@@ -48,12 +57,16 @@ def __getattr__(name: str) -> object:
     """vLLM looks the guard up while it starts, but makes one only later, when an error would no longer stop it."""
     if name != "Guard":
         raise AttributeError(name)
-    from saltgate_vllm import guard
+    from saltgate_vllm import admission, carrying, guard
 
     if getattr(sys.modules.get("vllm.plugins"), "plugins_loaded", False):
         if not _is_registered:
             raise CannotStart(
                 "vLLM has not loaded saltgate-vllm. Install it with pip, and list saltgate in VLLM_PLUGINS."
             )
-        guard.read_key()
+        guard.read_settings()
+        with relying_on("requests"):
+            carrying.prove()
+        with relying_on("queue limits"):
+            admission.prove()
     return guard.Guard
