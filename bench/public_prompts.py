@@ -1,4 +1,7 @@
-"""A new user's time to the first token on a public prompt. `make test-vllm` runs this on its two real servers."""
+"""A new user's time to the first token on a public prompt, and on one that is listed for their tenant.
+
+`make test-vllm` runs this on its two real servers.
+"""
 
 import secrets
 import time
@@ -9,7 +12,7 @@ from statistics import median
 from matplotlib.figure import Figure
 
 ROUNDS = 15
-_COLOURS = ("#999999", "#e69f00", "#0072b2")
+_COLOURS = ("#999999", "#e69f00", "#0072b2", "#009e73")
 
 
 def measure(ways: Mapping[str, Callable[[str], object]]) -> dict[str, list[float]]:
@@ -23,15 +26,24 @@ def measure(ways: Mapping[str, Callable[[str], object]]) -> dict[str, list[float
     return {name: values[1:] for name, values in times.items()}
 
 
+def summary(times: Mapping[str, list[float]]) -> str:
+    """A line for each way, with its median beside that of the first."""
+    first = median(next(iter(times.values())))
+    return "\n".join(
+        f"  {name}: {median(values):,.0f} ms, {median(values) / first:.2f} times the first"
+        for name, values in times.items()
+    )
+
+
 def draw(times: Mapping[str, list[float]], tokens: int, path: Path) -> None:
-    figure = Figure(figsize=(8, 2.4), layout="constrained")
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
     axes = figure.subplots()
     for row, (values, colour) in enumerate(zip(times.values(), _COLOURS, strict=True)):
         axes.barh(row, median(values), 0.6, color=colour)
         axes.plot(values, [row] * len(values), "|", color="black", alpha=0.5)
         axes.annotate(f"{median(values):,.0f} ms", (max(values), row), (6, 0), textcoords="offset points", va="center")
     axes.set_yticks(range(len(times)), list(times))
-    axes.set_title(f"A new user's first token, on a public prompt of {tokens:,} tokens", fontsize=11)
+    axes.set_title(f"A new user's first token, on a listed prompt of {tokens:,} tokens", fontsize=11)
     axes.set_xlabel("milliseconds on vLLM 0.32 with two CPU cores (median, and each request)")
     axes.invert_yaxis()
     axes.margins(x=0.14)

@@ -5,15 +5,16 @@ import secrets
 import subprocess
 import sys
 import time
-from statistics import median
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import psutil
 import pytest
 
 from bench import public_prompts as benchmark
 from extproc.public_prompts import Entry
 from extproc.upstream import Upstream
-from tests.common import ROOT
+from tests.common import ROOT, eventually
 from tests.site import Site, configured
 from tests.vllm.engine import ENGINE_KEY, MODEL, install, plugin_vllm
 from tests.vllm.test_isolation import CHAT, COUNTS
@@ -28,13 +29,24 @@ WITH_TOOLS = {
 }
 COMPLETION = {"prompt": "A notice to all patients. " * 70}
 LONG = {"messages": [{"role": "system", "content": "Policy. " + RULES * 118}]}
+FOR_TENANTS = {"messages": [{"role": "system", "content": "Secret. " + RULES * 118}], "tenants": ["app"]}
+SHORT_FOR_TENANTS = {"prompt": "A notice to our own staff. " * 25, "tenants": ["clinic", "lab", "school"]}
 PRIVATE = "My own question is about the results of last week's test. " * 25
 
 
 @pytest.fixture(scope="module")
 def plugin_url(tmp_path_factory):
-    with plugin_vllm(tmp_path_factory.mktemp("plugin"), [WITH_TOOLS, COMPLETION, LONG, {"prompt": "Hi"}]) as url:
+    prompts = [WITH_TOOLS, COMPLETION, LONG, FOR_TENANTS, SHORT_FOR_TENANTS, {"prompt": "Hi"}]
+    with plugin_vllm(tmp_path_factory.mktemp("plugin"), prompts) as url:
         yield url
+
+
+@pytest.fixture
+def direct(plugin_url):
+    """A client that goes straight to the vLLM with the plugin, and has its key."""
+    headers = {"authorization": f"Bearer {ENGINE_KEY}"}
+    with httpx.Client(base_url=plugin_url, headers=headers, timeout=300, trust_env=False) as client:
+        yield client
 
 
 @pytest.fixture(scope="module")
@@ -48,10 +60,10 @@ def sites(tmp_path_factory, vllm_url, plugin_url):
         yield {"stock": stock, "plugin": plugged}
 
 
-def ask(site, user, path, body, tokens=1):
+def ask(site, user, path, body, tokens=1, who="app"):
     headers = {"x-cache-scope": "user", "x-openwebui-user-id": user} if user else {}
     limit = {"max_output_tokens" if path == "/v1/responses" else "max_tokens": tokens}
-    response = site.post(path, {"model": MODEL, "temperature": 0, **limit, **body}, "app", headers)
+    response = site.post(path, {"model": MODEL, "temperature": 0, **limit, **body}, who, headers)
     assert response.status_code == 200, response.text
     return response.json()
 
@@ -63,7 +75,54 @@ def test_only_the_guard_closes_every_route(vllm_url, plugin_url):
             return [reply.status_code for reply in (*posts, client.get("/metrics"), client.get("/health"))]
 
     assert statuses(vllm_url) == statuses(plugin_url, ENGINE_KEY) == [200] * 4
-    assert statuses(plugin_url) == [401, 401, 401, 200]
+    assert statuses(plugin_url) == [401] * 4
+
+
+@pytest.mark.parametrize(
+    ("key", "status"), [(None, 200), ("Bearer", 200), (f"Bearer {ENGINE_KEY}", 200), ("Bearer x", 401)]
+)
+def test_health_refuses_only_a_wrong_key(plugin_url, key, status):
+    headers = {"authorization": key} if key else {}
+    assert httpx.get(f"{plugin_url}/health", headers=headers, trust_env=False).status_code == status
+
+
+def test_the_caller_reaches_the_engine(direct):
+    """Only the engine's block hashes know of a prompt's tenants, so a hit shows that the header has got there."""
+
+    def cached(tenant, scope="user", **fields):
+        headers = {"x-saltgate-caller": f"tenant={tenant}&weight=1&scope={scope}"} if tenant else {}
+        body = {"prompt": SHORT_FOR_TENANTS["prompt"], "max_tokens": 1, "cache_salt": secrets.token_hex(8), **fields}
+        response = direct.post("/v1/completions", json=body, headers=headers)
+        assert response.status_code == 200, response.text
+        return COUNTS["/v1/completions"](response.json()["usage"])
+
+    assert [cached("clinic"), cached("clinic"), cached("clinic", "request")] == [0, BLOCK, 0]
+    assert [cached("globex"), cached("globex"), cached(None), cached(None)] == [0] * 4
+    cached("lab", n=2)  # choices take a way of their own through vLLM
+    assert cached("lab") == BLOCK
+    assert cached("school") == 0  # it is listed too, and pays for its own blocks
+
+
+@pytest.mark.load
+def test_a_busy_engine_is_healthy(direct):
+    body = {"prompt": [f"{number} {secrets.token_hex(100)}" for number in range(8)], "max_tokens": 4}
+    statuses = []
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(direct.post, "/v1/completions", json=body)
+        eventually(lambda: statuses.append(direct.get("/health").status_code) or work.done(), 300)
+    assert (work.result().status_code, set(statuses)) == (200, {200}) and len(statuses) > 1
+
+
+def test_a_stopped_engine_is_unhealthy_until_it_goes_on(direct):
+    port = ["--port", str(direct.base_url.port)]
+    (server,) = (child for child in psutil.Process().children() if child.cmdline()[-2:] == port)
+    (core,) = (child for child in server.children() if "EngineCore" in child.name() + "".join(child.cmdline()))
+    core.suspend()
+    try:
+        eventually(lambda: direct.get("/health").status_code == 503, 120)
+    finally:
+        core.resume()
+    eventually(lambda: direct.get("/health").status_code == 200)
 
 
 @pytest.mark.parametrize("use", ["schema", "named-tool"])
@@ -112,25 +171,35 @@ def test_a_new_user_hits_the_public_prompt_and_nothing_after_it_and_gets_the_sam
     assert len({said(path, reply) for three in replies.values() for reply in three}) == 1
 
 
+@pytest.mark.load
 def test_a_new_users_first_token(sites):
-    """It prints the three times, and draws them in build/."""
+    """It prints the four times, and draws them in build/."""
 
-    def way(name, is_scoped):
+    def way(name, is_scoped, entry):
         def send(user):
-            body = Entry(**LONG).followed_by(f"Question {user}: may I come tomorrow?", CHAT)
-            usages[name, is_scoped] = ask(sites[name], user if is_scoped else None, CHAT, body)["usage"]
+            body = Entry(**entry).followed_by(f"Question {user}: may I come tomorrow?", CHAT)
+            usages[name, is_scoped, "tenants" in entry] = ask(sites[name], user if is_scoped else None, CHAT, body)[
+                "usage"
+            ]
 
         return send
 
-    usages, names = {}, ("No isolation", "A salt for each user", "The same, with the plugin")
-    times = benchmark.measure(
-        dict(zip(names, (way("stock", False), way("stock", True), way("plugin", True)), strict=True))
-    )
-    tokens = usages["plugin", True]["prompt_tokens"]
+    usages = {}
+    ways = {
+        "No isolation": way("stock", False, LONG),
+        "A salt for each user": way("stock", True, LONG),
+        "The same, public to all": way("plugin", True, LONG),
+        "The same, listed for the tenant": way("plugin", True, FOR_TENANTS),
+    }
+    times = benchmark.measure(ways)
+    tokens = usages["plugin", True, False]["prompt_tokens"]
     benchmark.draw(times, round(tokens, -2), ROOT / "build/public.svg")
-    print(f"\n  {tokens} tokens:", {name: round(median(values)) for name, values in times.items()})
-    shared, salted, plugged = (COUNTS[CHAT](usage) for usage in usages.values())
-    assert (salted, plugged) == (0, shared) and shared > 1900
+    print(f"\n  {tokens} tokens\n{benchmark.summary(times)}")
+    shared, salted, public, listed = (COUNTS[CHAT](usage) for usage in usages.values())
+    assert (salted, public, listed) == (0, shared, shared) and shared > 1900
+
+    body = Entry(**FOR_TENANTS).followed_by("May I come tomorrow?", CHAT)
+    assert COUNTS[CHAT](ask(sites["plugin"], "a-stranger", CHAT, body, who="acme")["usage"]) == 0
 
 
 def test_it_installs_from_a_wheel_and_from_git_and_changes_no_other_package(tmp_path):
