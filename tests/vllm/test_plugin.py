@@ -29,7 +29,7 @@ WITH_TOOLS = {
 }
 COMPLETION = {"prompt": "A notice to all patients. " * 70}
 LONG = {"messages": [{"role": "system", "content": "Policy. " + RULES * 118}]}
-FOR_TENANTS = {"messages": [{"role": "system", "content": "Secret. " + RULES * 118}], "tenants": ["app"]}
+FOR_TENANTS = {"messages": [{"role": "system", "content": "Secret. " + RULES * 118}], "tenants": ["acme"]}
 SHORT_FOR_TENANTS = {"prompt": "A notice to our own staff. " * 25, "tenants": ["clinic", "lab", "school"]}
 PRIVATE = "My own question is about the results of last week's test. " * 25
 
@@ -199,7 +199,7 @@ def test_a_new_users_first_token(sites):
     assert (salted, public, listed) == (0, shared, shared) and shared > 1900
 
     body = Entry(**FOR_TENANTS).followed_by("May I come tomorrow?", CHAT)
-    assert COUNTS[CHAT](ask(sites["plugin"], "a-stranger", CHAT, body, who="acme")["usage"]) == 0
+    assert COUNTS[CHAT](ask(sites["plugin"], "a-stranger", CHAT, body, who="globex-alice")["usage"]) == 0
 
 
 def test_it_installs_from_a_wheel_and_from_git_and_changes_no_other_package(tmp_path):
