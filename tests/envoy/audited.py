@@ -74,16 +74,16 @@ class Replicas(Faulty):
 
 
 def app_of(engine, *middlewares):
-    """The stand-in, with three more endpoints that use its prefix cache."""
+    """The stand-in, with two more endpoints that use its prefix cache."""
 
     async def prefill(request):
         body = await request.json()
-        text = json.dumps(body.get("messages") or body.get("input") or body.get("query"))
+        text = json.dumps(body.get("messages") or body.get("query"))
         cached = await engine.prefill(Job(request.path, tokenize(text), body.get("cache_salt"), 1, False))
         return web.json_response({"usage": {"prompt_tokens_details": {"cached_tokens": cached}}})
 
     app = make_app(engine)
-    app.add_routes(web.post(path, prefill) for path in ("/v1/chat/completions/batch", "/v1/embeddings", "/v1/rerank"))
+    app.add_routes(web.post(path, prefill) for path in ("/v1/chat/completions/batch", "/v1/rerank"))
     app.middlewares.extend(middlewares)
     return app
 

@@ -1,5 +1,10 @@
 import asyncio
+import base64
+import math
+import struct
 
+import httpx
+import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
@@ -7,6 +12,7 @@ from extproc.local.standin.cache import ExternalTier
 from extproc.local.standin.engine import Engine, Job
 from extproc.local.standin.server import make_app
 from extproc.problem import Problem
+from tests.servers import serving
 
 TOKENS = [str(number) for number in range(50)]
 
@@ -82,13 +88,14 @@ def test_an_images_key_is_in_the_prefix_and_its_bytes_are_no_tokens():
     converse(Engine(0, 0, media_seconds=0), talk)
 
 
+class Counting(Engine):
+    spent = 0
+
+    async def spend(self, seconds):
+        self.spent += seconds
+
+
 def test_messages_ignores_uuids():
-    class Counting(Engine):
-        spent = 0
-
-        async def spend(self, seconds):
-            self.spent += seconds
-
     async def talk(post):
         for data, uuid, spent in (("a", "u", 1), ("a", "v", 1), ("b", "u", 2)):
             part = {"type": "image", "source": {"type": "base64", "data": data}, "uuid": uuid}
@@ -96,3 +103,55 @@ def test_messages_ignores_uuids():
             assert engine.spent == spent
 
     converse(engine := Counting(0, 0, media_seconds=1), talk)
+
+
+def test_the_sdk_gets_one_unit_vector_for_each_input_in_either_encoding():
+    with serving(make_app(Engine(0))) as port, httpx.Client(trust_env=False) as http:
+        client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", http_client=http)
+
+        def embed(given, **more):
+            return client.embeddings.create(model="stand-in", input=given, **more)
+
+        reply = embed(["one two", "three", "one two"])  # the SDK asks for base64, and decodes it
+        first, second, third = (item.embedding for item in reply.data)
+        assert ([item.index for item in reply.data], reply.usage.prompt_tokens) == ([0, 1, 2], 5)
+        assert first == third != second
+        assert (len(first), math.hypot(*first)) == (64, pytest.approx(1))
+        assert embed("three", encoding_format="float").data[0].embedding == pytest.approx(second)
+        packed = base64.b64decode(embed("three", encoding_format="base64").data[0].embedding)
+        assert list(struct.unpack("<64f", packed)) == second
+        assert len(embed("three", dimensions=8).data[0].embedding) == 8
+        assert [len(embed(ids).data) for ids in ([1, 2, 3], [[1, 2], [3]])] == [1, 2]
+
+
+def test_each_input_of_an_embedding_is_cached_under_the_salt():
+    async def talk(post):
+        async def computed(given, **more):
+            engine.spent = 0
+            await post("/v1/embeddings", input=given, **more)
+            return engine.spent
+
+        one, two = "one " * 50, "two " * 50
+        assert await computed([one, two], cache_salt="a") == 100
+        assert [await computed(two, cache_salt=salt) for salt in ("a", "b", None, None)] == [2, 50, 50, 2]
+
+    converse(engine := Counting(prefill_seconds=1), talk)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {},
+        {"input": ""},
+        {"input": []},
+        {"input": ["x", 1]},
+        {"input": "x", "dimensions": 0},
+        {"input": "x", "encoding_format": "hex"},
+    ],
+    ids=str,
+)
+def test_a_malformed_embedding_request_gets_a_400(body):
+    async def talk(post):
+        assert await post("/v1/embeddings", **body) == 400
+
+    converse(Engine(0), talk)

@@ -11,6 +11,7 @@ from aiohttp.typedefs import Handler
 from extproc.address import Address
 from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
+from extproc.local.standin import embeddings
 from extproc.local.standin.apis import APIS, Json, Reply, Response
 from extproc.local.standin.cache import common_length, tokenize
 from extproc.local.standin.engine import MAX_TOKENS, Engine, Job
@@ -40,6 +41,7 @@ def make_app(engine: Engine) -> web.Application:
     app = web.Application(client_max_size=2 * MAX_BODY_BYTES)
     app.add_routes([web.get("/health", health), web.get("/v1/models", models)])
     app.add_routes(web.post(path, partial(_or_refusal, partial(_generate, engine))) for path in APIS)
+    app.router.add_post(embeddings.PATH, partial(_or_refusal, partial(_embed, engine)))
     app.router.add_get("/v1/responses/{id}", partial(_or_refusal, partial(_retrieve, engine)))
     app.router.add_post("/v1/responses/{id}/cancel", partial(_or_refusal, partial(_cancel, engine)))
     return app
@@ -74,6 +76,15 @@ async def _generate(engine: Engine, request: web.Request) -> web.StreamResponse:
     return web.json_response(reply.whole())
 
 
+async def _embed(engine: Engine, request: web.Request) -> web.StreamResponse:
+    body = _parse(await request.read())
+    wanted, adapter = embeddings.Embeddings.read(body), _adapter(engine, body)
+    for tokens in wanted.prompts:
+        job = Job(request.path, tokens, body.get("cache_salt"), max_tokens=0, stream=False, adapter=adapter)
+        await engine.prefill(job)
+    return web.json_response(wanted.reply(adapter or engine.model))
+
+
 async def _retrieve(engine: Engine, request: web.Request) -> web.StreamResponse:
     stored = engine.responses[request.match_info["id"]]
     if request.query.get("stream", "").lower() != "true":
@@ -88,6 +99,17 @@ async def _cancel(engine: Engine, request: web.Request) -> web.StreamResponse:
     stored = engine.responses[request.match_info["id"]]
     stored.cancel()
     return web.json_response(stored.response)
+
+
+def _parse(content: bytes) -> Json:
+    with suppress(ValueError, RecursionError):
+        if isinstance(body := json.loads(content), dict):
+            return body
+    raise Refusal(400, "no_prompt", "The stand-in engine needs a JSON object.")
+
+
+def _adapter(engine: Engine, body: Json) -> str | None:
+    return str(body["model"]) if body.get("model") in engine.adapters else None
 
 
 def _read(engine: Engine, path: str, content: bytes) -> tuple[Json, Job]:
@@ -110,8 +132,7 @@ def _read(engine: Engine, path: str, content: bytes) -> tuple[Json, Job]:
         raise Refusal(400, "too_long", f"The stand-in engine takes {MAX_TOKENS} tokens, prompt and reply together.")
     transfer = body.get("kv_transfer_params")
     xkv_store = not isinstance(transfer, dict) or transfer.get("xkv_store") is not False
-    adapter = body["model"] if body.get("model") in engine.adapters else None
-    stream = bool(body.get("stream"))
+    adapter, stream = _adapter(engine, body), bool(body.get("stream"))
     return body, Job(path, tokens, body.get("cache_salt"), wanted, stream, xkv_store, tuple(media), adapter)
 
 
