@@ -1,5 +1,6 @@
 """A vLLM server, as --upstream names it."""
 
+import re
 import ssl
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -66,6 +67,15 @@ class Upstream:
             return f"The upstream does not answer at {health}: {error}. {remedy}"
         remedy = "Set VLLM_API_KEY to its key." if status in (401, 403) else "Is it a vLLM that has started?"
         return None if status == 200 else f"The upstream answers {health} with {status}, not 200. {remedy}"
+
+
+def parse_clusters(texts: Iterable[str], ca: Path | None) -> list[list[Upstream]]:
+    """Like `parse_replicas`. URLs with commas between them are the replicas of one cluster."""
+    groups = [group.split(",") for group in re.sub(r"\s*,\s*", ",", " ".join(texts)).split()]
+    if not all(url for group in groups for url in group):
+        raise ValueError("must have a URL on each side of a comma")
+    replicas = iter(parse_replicas((url for group in groups for url in group), ca))
+    return [[next(replicas) for _ in group] for group in groups]
 
 
 def parse_replicas(texts: Iterable[str], ca: Path | None) -> list[Upstream]:

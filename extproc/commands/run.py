@@ -63,7 +63,7 @@ def _socket_mode(text: str) -> int:
     "--upstream",
     metavar="URL",
     multiple=True,
-    help="vLLM, whose list of models is read. Give it once for each cluster.",
+    help="vLLM, whose list of models is read. Give it once for each cluster, with commas between its replicas.",
 )
 @upstream_ca_option
 @option(
@@ -120,15 +120,15 @@ def serve(
             socket_mode,
             tls,
         ),
-        _upstreams(upstream, upstream_ca),
+        _clusters(upstream, upstream_ca),
     )
 
 
-def _upstreams(urls: tuple[str, ...], ca: Path | None) -> list["Upstream"]:
-    from extproc.upstream import parse_replicas
+def _clusters(urls: tuple[str, ...], ca: Path | None) -> list[list["Upstream"]]:
+    from extproc.upstream import parse_clusters
 
     try:
-        return parse_replicas(urls, ca)
+        return parse_clusters(urls, ca)
     except ValueError as error:
         raise click.UsageError(f"--upstream {error}.") from None
 
@@ -201,7 +201,7 @@ def up(
 
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together.")
-    replicas = _upstreams(upstream, upstream_ca)
+    replicas = [replica for group in _clusters(upstream, upstream_ca) for replica in group]
     pair = (cert, key) if cert and key else None
     where, settings = Address(host, port), given_settings(flags)
     scrape = usage_address if usage else None

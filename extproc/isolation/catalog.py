@@ -41,15 +41,21 @@ class Catalog(Struct, frozen=True):
     """Whether every cluster has answered since the sidecar started."""
 
     @classmethod
-    def merge(cls, lists: Sequence[Sequence[Model] | None]) -> "Catalog":
-        """`lists` has one item for each cluster, which is None until that cluster has answered."""
+    def merge(cls, lists: Sequence[Sequence[Model] | None], adapters: Collection[str] = ()) -> "Catalog":
+        """`lists` has one item for each cluster, which is None until that cluster has answered.
+
+        `adapters` are names that a replica may still serve as adapters, though it no longer says so.
+        """
         models: dict[str, Model] = {}
         for entries in lists:
             for model in entries or ():
                 if model.id not in models or model.parent is not None:  # an adapter anywhere is an adapter
                     models[model.id] = model
-        base_models = tuple(name for name, model in models.items() if model.parent is None)
+        base_models = tuple(name for name, model in models.items() if model.parent is None and name not in adapters)
         return cls(models, base_models, is_complete=None not in lists)
+
+    def has_no_base_model_but(self, names: Collection[str]) -> bool:
+        return self.is_complete and all(name in names for name in self.base_models)
 
 
 class Only(Struct, frozen=True):
@@ -58,12 +64,19 @@ class Only(Struct, frozen=True):
     names: tuple[str, ...]
     may_be_more: bool = False
     """A cluster has yet to say which base models it has."""
+    has_default: bool = False
+    """The model that vLLM picks for a request that names none is sure to be one of them."""
 
 
 class AllBut(Struct, frozen=True):
     """The caller may use any model but these."""
 
     names: Collection[str] = ()
+
+    @property
+    def has_default(self) -> bool:
+        """Any closed name could be the model that vLLM picks for a request that names none."""
+        return not self.names
 
 
 Access = Only | AllBut
@@ -77,9 +90,9 @@ def access_of(identity: Identity, tenants: Tenants, catalog: Catalog | None) -> 
     if common == ALL_MODELS:
         return AllBut()
     if isinstance(common, tuple):
-        return Only(common)
+        return Only(common, has_default=catalog is not None and catalog.has_no_base_model_but(common))
     if catalog is not None:
-        return Only(catalog.base_models, may_be_more=not catalog.is_complete)
+        return Only(catalog.base_models, may_be_more=not catalog.is_complete, has_default=True)
     return AllBut(tenants.listed_models)
 
 

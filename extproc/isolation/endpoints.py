@@ -126,6 +126,7 @@ ENDPOINTS = (
     _scoring("/v1/rerank"),
     _scoring("/v2/rerank"),
     _scoring("/generative_scoring"),
+    Endpoint("/health", method="GET", has_body=False, scoped=False),  # load generators ask before they start
     Endpoint("/v1/models", method="GET", has_body=False, scoped=False, opened_by="models"),
     Endpoint("/v1/models/{id}", method="GET", has_body=False, scoped=False, opened_by="models"),
     Endpoint(
@@ -151,7 +152,7 @@ UNSAFE = (
     ("POST", "/v1/audio/transcriptions"),
 )
 """vLLM's routes that ignore or reveal the salt, or show what others do. `verify` tries each."""
-_HARMLESS = ("/health", "/ping", "/version", "/docs", "/openapi.json")
+_HARMLESS = ("/ping", "/version", "/docs", "/openapi.json")
 TOP_LEVEL = frozenset(
     path.split("/")[1] for path in (*(row.path for row in ENDPOINTS), *(path for _, path in UNSAFE), *_HARMLESS)
 )

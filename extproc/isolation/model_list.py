@@ -58,6 +58,7 @@ def _for_openai(model: Model, catalog: Catalog | None) -> dict[str, object]:
         "object": "model",
         "created": model.created,
         "owned_by": model.owned_by,
+        "root": model.parent or model.id,  # vLLM's is a path on its disk. Clients take it for the tokenizer's name.
         "parent": model.parent,
         "max_model_len": _context_length(model, catalog),
     }

@@ -16,7 +16,7 @@ def check_model(draft: Draft) -> None:
         return
     if isinstance(model, str) and is_model_name(model):
         draft.marker["model"] = model
-    if model in (None, "") and admission.identity.policy.models is None:  # vLLM picks its first base model
+    if model in (None, "") and admission.models.has_default:  # vLLM picks its first base model
         return
     if not (isinstance(model, str) and model):
         raise Refusal(400, "no_model", "Name a model in the field model. GET /v1/models lists yours.")

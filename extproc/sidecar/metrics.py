@@ -66,7 +66,7 @@ class StateMetrics(Collector):
         stale = "The file in force is not the file on disk."
         yield GaugeMetricFamily("saltgate_secret_stale", stale, self.secret.is_stale)
         yield GaugeMetricFamily("saltgate_tenants_stale", stale, self.tenants_are_stale())
-        yield GaugeMetricFamily("saltgate_models_stale", "A list of vLLM's can't be read.", bool(self.models.failing))
+        yield GaugeMetricFamily("saltgate_models_stale", "A cluster's list can't be read.", self.models.is_stale)
         expiries = {tenant: timegm(day.timetuple()) for tenant, day in self.tenants.next_expiries().items()}
         text = "When the first of a tenant's working keys stops."
         yield _gauge("key_next_expiry_timestamp_seconds", text, "tenant", expiries)

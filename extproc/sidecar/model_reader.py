@@ -1,7 +1,8 @@
 """Keeps a copy of each vLLM cluster's list of models.
 
-Each cluster is read by a thread of its own in the supervisor. No request waits for one, and a list that is slow, huge,
-malformed or away leaves the last good one in force.
+Each replica is read by a thread of its own in the supervisor, and no request waits for one. A replica whose list is
+slow, huge, malformed or away counts as silent. A cluster has the models of its replicas that answer, and keeps the last
+of those while all are silent. A silent replica may still be serving, so what it last called an adapter stays closed.
 """
 
 import threading
@@ -30,47 +31,65 @@ class _Unreadable(Exception):
 
 
 class ModelReader:
-    def __init__(self, upstreams: Sequence[Upstream], engine_key: str | None) -> None:
-        self._upstreams = upstreams
+    def __init__(self, clusters: Sequence[Sequence[Upstream]], engine_key: str | None) -> None:
+        """Each cluster is given as its replicas."""
+        self._clusters = clusters
         self._engine_key = engine_key
-        self._lists: list[list[Model] | None] = [None] * len(upstreams)
+        self._last_good: dict[Upstream, list[Model]] = {}
+        self._failing: set[Upstream] = set()
+        self._in_force: list[list[Model] | None] = [None] * len(clusters)
         self._lock = threading.Lock()
         self._tried = threading.Semaphore(0)
-        self.catalog = Catalog.merge(self._lists) if upstreams else None
-        self.failing: set[Upstream] = set()
+        self.catalog = Catalog.merge(self._in_force) if clusters else None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether there is a cluster of which no replica answers."""
+        return any(self._failing.issuperset(replicas) for replicas in self._clusters)
 
     def start(self, patience: float) -> None:
         """Waits a moment for the first lists, so that the first requests aren't refused for want of them."""
-        for index, upstream in enumerate(self._upstreams):
-            client = upstream.client(self._engine_key, _REPLY_SECONDS)
-            threading.Thread(target=self._follow, args=(index, client), daemon=True).start()
+        replicas = [replica for cluster in self._clusters for replica in cluster]
+        for replica in replicas:
+            client = replica.client(self._engine_key, _REPLY_SECONDS)
+            threading.Thread(target=self._follow, args=(replica, client), daemon=True).start()
         deadline = time.monotonic() + patience
-        for _ in self._upstreams:
+        for _ in replicas:
             self._tried.acquire(timeout=max(deadline - time.monotonic(), 0))
 
-    def _follow(self, index: int, client: httpx.Client) -> None:
-        self._refresh(index, client)
+    def _follow(self, replica: Upstream, client: httpx.Client) -> None:
+        self._refresh(replica, client)
         self._tried.release()
         while True:
-            time.sleep(_RETRY_SECONDS if self._lists[index] is None else _REFRESH_SECONDS)
-            self._refresh(index, client)
+            time.sleep(_REFRESH_SECONDS if replica in self._last_good else _RETRY_SECONDS)
+            self._refresh(replica, client)
 
-    def _refresh(self, index: int, client: httpx.Client) -> None:
-        upstream = self._upstreams[index]
+    def _refresh(self, replica: Upstream, client: httpx.Client) -> None:
         try:
             models = _read(client)
         except _Unreadable as cause:
-            if upstream not in self.failing:
-                self.failing.add(upstream)
-                log("warning", "models_not_read", upstream=str(upstream.url), message=str(cause))
+            if replica not in self._failing:
+                with self._lock:
+                    self._failing.add(replica)
+                    self._merge()
+                log("warning", "models_not_read", upstream=str(replica.url), message=str(cause))
             return
-        if upstream in self.failing or self._lists[index] is None:
-            self.failing.discard(upstream)
-            log("info", "models_read", upstream=str(upstream.url), models=len(models))
-        with self._lock:
-            if _without_times(models) != _without_times(self._lists[index] or []):
-                self._lists[index] = models
-                self.catalog = Catalog.merge(self._lists)
+        is_back = replica in self._failing or replica not in self._last_good
+        if is_back or _without_times(models) != _without_times(self._last_good[replica]):
+            with self._lock:
+                self._failing.discard(replica)
+                self._last_good[replica] = models
+                self._merge()
+        if is_back:
+            log("info", "models_read", upstream=str(replica.url), models=len(models))
+
+    def _merge(self) -> None:
+        answering = {replica: models for replica, models in self._last_good.items() if replica not in self._failing}
+        for index, replicas in enumerate(self._clusters):
+            if models := [model for replica in replicas for model in answering.get(replica, ())]:
+                self._in_force[index] = models
+        adapters = {model.id for models in self._last_good.values() for model in models if model.parent is not None}
+        self.catalog = Catalog.merge(self._in_force, adapters)
 
 
 def _without_times(models: list[Model]) -> list[Model]:

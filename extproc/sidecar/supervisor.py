@@ -45,13 +45,13 @@ class Sources:
         return min(self.secret.checked, self.tenants.checked) + _TRUST_SECONDS
 
 
-def serve(config: Config, upstreams: Sequence[Upstream]) -> None:
+def serve(config: Config, clusters: Sequence[Sequence[Upstream]]) -> None:
     secret = SecretFile(config.secret_file)
     for address in config.addresses:
         address.require_free("--listen")
     if config.admin:
         config.admin.require_free("--admin")
-    models, metrics = ModelReader(upstreams, config.engine_key), Metrics(config.metrics_by_tenant)
+    models, metrics = ModelReader(clusters, config.engine_key), Metrics(config.metrics_by_tenant)
     log.take_over(metrics.counters["log_lines_dropped"].inc)
     # A broken file stops us here.
     count_failure = metrics.counters["tenants_reload_failures"].inc

@@ -11,7 +11,6 @@ from extproc.local.standin.engine import MAX_TOKENS, Engine
 from extproc.local.standin.server import make_app
 from extproc.sidecar.model_reader import MAX_LIST_BYTES
 from extproc.tenants import edits
-from extproc.upstream import Upstream
 from tests.common import eventually
 from tests.people import KEYS, TENANTS, bearer
 from tests.servers import serving
@@ -28,7 +27,7 @@ def site(tmp_path_factory):
         site.state.tenants.write_text(OWNER)
         engines = (Engine(0, 0, model=BASE, adapters=(LORA, "nobodys")), Engine(0, 0, model=LARGE))
         urls = [f"http://127.0.0.1:{site.enter_context(serving(make_app(engine)))}" for engine in engines]
-        site.start_sidecar(upstreams=[Upstream.parse(url) for url in urls])
+        site.start_sidecar("--upstream", urls[0], "--upstream", urls[1])
         yield site.open(upstream=urls[0])
 
 
@@ -63,8 +62,20 @@ def test_the_list_has_the_callers_models_of_all_clusters_with_their_length_and_n
         assert [(model.id, model.max_model_len) for model in sdk(site, who).models.list()] == [
             (name, MAX_TOKENS) for name in names
         ]
-        text = site.client.get("/v1/models", headers=bearer(who)).text
-        assert "root" not in text and "/adapters" not in text
+        assert "/adapters" not in site.client.get("/v1/models", headers=bearer(who)).text
+
+
+def test_root_is_a_name_to_load_a_tokenizer_by(site):
+    """`vllm bench serve` takes it for that."""
+    assert [model.root for model in sdk(site, "acme").models.list()] == [BASE, BASE]
+
+
+def test_health_is_vllms_answer_for_a_caller_with_a_key(own_envoy):
+    """guidellm asks with its key before it starts."""
+    site = own_envoy.open()
+    response = site.client.get("/health", headers=bearer("clinic"))
+    assert (response.status_code, site.line_of(response)["details"]) == (200, "via_upstream")
+    assert site.client.get("/health").status_code == 401
 
 
 def test_anthropics_sdk_gets_its_own_shape(site):
@@ -96,8 +107,14 @@ class Lister:
         return await self.reply()
 
 
-async def good():
-    return web.json_response({"data": [{"id": BASE}, {"id": LORA, "parent": BASE}]})
+def listing(*models):
+    async def reply():
+        return web.json_response({"data": models})
+
+    return reply
+
+
+good = listing({"id": BASE, "root": "/srv/secret"}, {"id": LORA, "parent": BASE, "root": "secret/acme"})
 
 
 async def slow():
@@ -131,10 +148,11 @@ async def dripping():
     return web.Response(body=spaces())
 
 
-def listed_by(own, lister):
+def listed_by(own, *listers, between=","):
+    """They are replicas of one cluster, or with a space between them a cluster each."""
     own.state.tenants.write_text(OWNER)
-    upstream = Upstream.parse(f"http://127.0.0.1:{own.enter_context(serving(lister.app))}")
-    own.start_sidecar(upstreams=[upstream], env={"VLLM_API_KEY": "engine-key"})
+    urls = [f"http://127.0.0.1:{own.enter_context(serving(lister.app))}" for lister in listers]
+    own.start_sidecar("--upstream", between.join(urls), env={"VLLM_API_KEY": "engine-key"})
     return own.open()
 
 
@@ -158,6 +176,36 @@ def test_a_bad_list_opens_nothing_and_leaves_the_last_good_one(own, bad):
 def test_the_files_common_models_outrank_vllms_list(own):
     site = listed_by(own, Lister(good))
     edits.set_defaults(site.state.tenants, models=(LORA,))
-    eventually(lambda: statuses(site) == [404, 200, 200, 200])
+    eventually(lambda: statuses(site) == [404, 200, 200, 400])
     edits.set_defaults(site.state.tenants, models="all")
     eventually(lambda: statuses(site) == [200] * 4)
+
+
+def listed(site, who="globex"):
+    return [model["id"] for model in site.client.get("/v1/models", headers=bearer(who)).json()["data"]]
+
+
+def test_no_path_of_vllms_is_in_the_list(own):
+    site = listed_by(own, Lister(good))
+    eventually(lambda: statuses(site) == [200, 404, 200, 200])
+    for path in ("/v1/models", f"/v1/models/{BASE}", f"/v1/models/{LORA}"):
+        response = site.client.get(path, headers=bearer("acme"))
+        assert (response.status_code, "secret" in response.text) == (200, False)
+
+
+@pytest.mark.parametrize(("between", "status"), [(",", 404), (" ", 503)], ids=["replica", "cluster"])
+def test_a_mistyped_model_is_a_404_unless_a_whole_cluster_has_never_answered(own, between, status):
+    site = listed_by(own, Lister(away), Lister(good), between=between)
+    eventually(lambda: chat(site, BASE).status_code == 200)
+    assert [chat(site, model).status_code for model in ("mistyped", LORA)] == [status] * 2
+
+
+def test_a_stopped_replicas_models_leave_the_list_and_its_adapters_stay_closed(own):
+    stopping = Lister(listing({"id": BASE}, {"id": LARGE}, {"id": LORA, "parent": BASE}))
+    site = listed_by(own, stopping, Lister(listing({"id": BASE}, {"id": LORA})))
+    eventually(lambda: site.log("sidecar").count('"models_read"') == 2 and listed(site) == [BASE, LARGE])
+    before, stopping.reply = stopping.reply, away
+    eventually(lambda: LARGE not in listed(site))
+    assert (listed(site), statuses(site)) == ([BASE], [200, 404, 200, 200])
+    stopping.reply = before
+    eventually(lambda: listed(site) == [BASE, LARGE])

@@ -34,7 +34,7 @@ def test_a_tenant_reaches_only_its_models_on_every_endpoint(site, path):
     assert site.refused(path, {}).status_code == 400
     assert site.refused(path, {"model": "acme-lora"}, "globex").status_code == 404
     assert site.passed(path, {"model": "listed-by-nobody"}, "globex")
-    assert site.passed(path, {}, "globex")
+    assert site.refused(path, {}, "globex").status_code == 400  # vLLM could pick `base`, which is closed to it
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_without_vllms_list_nobody_else_gets_it_and_the_log_names_what_is_closed
 def test_no_client_sets_a_header_of_ours(site):
     forged = {"x-saltgate-affinity": "mine", "x-saltgate-other": "mine"}
     for body, ours in (({"prompt": "x"}, 2), ({}, 1)):
-        headers = site.passed(body=body, who="globex", headers=forged).headers
+        headers = site.passed(body=body | {"model": "base"}, headers=forged).headers
         values = [value for name, value in headers.items() if name.startswith("x-saltgate-")]
         assert (len(values), "mine" in values) == (ours, False)
 
