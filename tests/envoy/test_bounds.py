@@ -53,6 +53,7 @@ def prompt(size):
 
 
 @pytest.mark.parametrize("size", [100_000, 800_000, 2_000_000])
+@pytest.mark.load
 def test_a_hundred_parallel_uploads_are_all_served_chunked_or_not(site, size):
     assert at_once(site, [prompt(size)] * 100) == at_once(site, [[prompt(size)]] * 100) == {200: 100}
     assert len(site.engine.take()) == 200
@@ -67,6 +68,7 @@ def begin_upload(site, key, framing):
 @pytest.mark.parametrize(
     "framing", [{"content-length": 32_000_000}, {"transfer-encoding": "chunked"}], ids=["length", "chunked"]
 )
+@pytest.mark.load
 def test_uploads_past_a_tenants_budget_get_a_429_until_the_others_end(own, framing):
     own.open()
     uploads = [begin_upload(own, KEYS["acme"], framing) for _ in range(9)]
@@ -85,6 +87,7 @@ def test_uploads_past_a_tenants_budget_get_a_429_until_the_others_end(own, frami
     assert '"fault"' not in own.log("sidecar")
 
 
+@pytest.mark.load
 def test_however_many_tenants_stall_another_gets_through(own):
     names = [f"t{number}" for number in range(12)]
     for name in names:
@@ -105,6 +108,7 @@ def test_however_many_tenants_stall_another_gets_through(own):
     assert raw.read_response(slow).status == 200
 
 
+@pytest.mark.load
 def test_an_upload_may_wait_for_longer_than_envoys_message_timeout(own):
     config = EnvoyConfig()
     config.ext_proc["message_timeout"] = "4s"
@@ -116,6 +120,7 @@ def test_an_upload_may_wait_for_longer_than_envoys_message_timeout(own):
     assert any(own.stats("override_message_timeout_received").values())
 
 
+@pytest.mark.load
 def test_envoy_keeps_no_large_body_while_vllm_is_slow(own_envoy):
     waiting, release = [], threading.Event()
 
@@ -138,6 +143,7 @@ def test_envoy_keeps_no_large_body_while_vllm_is_slow(own_envoy):
     assert statuses.result() == {200: 12}
 
 
+@pytest.mark.load
 def test_with_2000_open_streams_the_sidecar_holds_no_call(own):
     resource.setrlimit(resource.RLIMIT_NOFILE, (10_000, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     own.open()

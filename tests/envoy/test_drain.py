@@ -39,6 +39,7 @@ def start_script(site):
 
 
 @pytest.mark.parametrize("start", [start_up, start_script])
+@pytest.mark.load
 def test_a_stream_that_an_idle_connection_brings_late_is_not_cut_and_a_silent_one_holds_up_nothing(own, start):
     gateway = start(own)
     with raw.connect(own) as late, raw.connect(own) as silent:

@@ -56,6 +56,7 @@ def test_a_broken_or_missing_file_keeps_the_last_good_one(own):
     eventually(lambda: own.post(who="former").is_success)
 
 
+@pytest.mark.load
 def test_a_reload_of_100_000_keys_fails_no_request(own):
     own.open()
     hashes = [f"{number:064x}" for number in range(99_999)] + [sha256(b"new-key").hexdigest()]

@@ -20,6 +20,7 @@ def calls_by_host(site):
     ]
 
 
+@pytest.mark.load
 def test_ten_rolling_restarts_fail_no_request_and_cut_no_stream(own):
     replicas = [own.start_sidecar(), own.start_sidecar()]
     own.open()

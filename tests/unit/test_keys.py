@@ -128,6 +128,7 @@ def test_a_link_stays_a_link_and_the_mode_is_kept(path, tmp_path):
     assert list(tenants.load(target).keys) == [digest("key")]
 
 
+@pytest.mark.load
 def test_writers_at_once_lose_nothing(path):
     command = [*SALTGATE, "keys", "add", "acme", "--tenants", path]
     path.write_text("version: 1\ntenants:\n" + "".join(f"  t{n}: {{}}\n" for n in range(3000)))  # so that they overlap

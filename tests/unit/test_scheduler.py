@@ -160,11 +160,12 @@ def test_abandoned_work_is_dropped_if_it_waits_and_keeps_its_caller_while_it_run
         running, waiting = (
             asyncio.create_task(subject.decide(ODD, admission(), SECRET, no_more_time)) for _ in range(2)
         )
-        await asyncio.sleep(0.01)
+        while len(subject._idle) == len(subject._helpers) or not subject._helper_queue._in_line:
+            await asyncio.sleep(0)
         running.cancel()
         waiting.cancel()
-        await asyncio.sleep(0.01)
-        assert (running.done(), waiting.done()) == (False, True)
+        await asyncio.wait([waiting])
+        assert not running.done()
         os.kill(process.pid, signal.SIGCONT)
         await asyncio.wait([running])
 
