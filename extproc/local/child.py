@@ -22,6 +22,15 @@ def _end_with_parent() -> None:
         _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def _ignore_sigterm() -> None:
+    """Both settings outlive exec. Envoy and aiohttp install a handler regardless, so only the mask holds them.
+
+    Python's multiprocessing clears the mask, so the sidecar goes by the signal being ignored.
+    """
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
 def free_port() -> int:
     """It is left in TIME_WAIT, so that the kernel hands it to nobody else before our server binds it."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
@@ -30,15 +39,24 @@ def free_port() -> int:
 
 
 class Child:
-    """Start it from a thread that stays: Linux ends it when that thread ends."""
+    """A running program. Start it from a thread that stays: Linux ends it when that thread ends.
+
+    systemd sends SIGTERM to every process of a service at once. A child that `ignores_sigterm` serves on through that.
+    """
 
     def __init__(
-        self, name: str, command: Sequence[object], env: Mapping[str, str] | None = None, log: Path | None = None
+        self,
+        name: str,
+        command: Sequence[object],
+        env: Mapping[str, str] | None = None,
+        log: Path | None = None,
+        ignores_sigterm: bool = False,
     ) -> None:
         self.name = name
         self.command = [str(word) for word in command]
         self.env = env
         self.log = log
+        self.ignores_sigterm = ignores_sigterm
         self.start()
 
     def start(self) -> None:
@@ -51,8 +69,13 @@ class Child:
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
-                preexec_fn=_end_with_parent,
+                preexec_fn=self._before_exec,
             )
+
+    def _before_exec(self) -> None:
+        _end_with_parent()
+        if self.ignores_sigterm:
+            _ignore_sigterm()
 
     @property
     def running(self) -> bool:
