@@ -60,17 +60,18 @@ def _environment(*credentials: str) -> dict[str, str]:
 class Gateway(ExitStack):
     """A context manager: leaving it stops all that it started, last first."""
 
-    def __init__(self, state: State, logs: Path | None = None) -> None:
+    def __init__(self, state: State, logs: Path | None = None, children_ignore_sigterm: bool = False) -> None:
         super().__init__()
         self.state = state
         self.logs = logs
+        self.children_ignore_sigterm = children_ignore_sigterm
         # Not in the state folder: a socket's path is limited to about 100 bytes, and gateways may share that folder.
         self.sockets = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="saltgate-")))
         self.admin_address = Address(str(self.sockets / "admin.sock"))
         self.sidecar_addresses: list[Address] = []
 
     def start(self, name: str, command: Sequence[object], env: Mapping[str, str]) -> Child:
-        child = Child(name, command, env, self.logs and self.logs / f"{name}.log")
+        child = Child(name, command, env, self.logs and self.logs / f"{name}.log", self.children_ignore_sigterm)
         self.callback(child.stop)
         return child
 

@@ -75,7 +75,8 @@ def serve(config: Config, clusters: Sequence[Sequence[Upstream]]) -> None:
             keeper.await_counts(asked)
 
     signal.signal(signal.SIGINT, stop)
-    signal.signal(signal.SIGTERM, stop)
+    if signal.getsignal(signal.SIGTERM) is not signal.SIG_IGN:  # `up` has it ignored, and stops us after its own drain
+        signal.signal(signal.SIGTERM, stop)
     if config.admin:
         metrics.registry.register(StateMetrics(secret, tenants, models, is_stale))
         admin.start(config.admin, metrics.registry, gather_counts, lambda: all(keeper.is_healthy for keeper in keepers))
