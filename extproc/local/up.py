@@ -11,6 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+import httpx
+
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
@@ -63,7 +65,7 @@ def up(options: Options) -> None:
     _check(options)
     for signum in _STOP_SIGNALS:
         signal.signal(signum, _stop)
-    with Gateway(options.state) as gateway:
+    with Gateway(options.state, children_ignore_sigterm=True) as gateway:
         serving = False
         try:
             _start(gateway, options)
@@ -71,7 +73,14 @@ def up(options: Options) -> None:
             _watch(gateway, options)
         except _Stop as stop:
             if stop.signum == signal.SIGTERM and serving:
-                gateway.drain(_DRAIN_SECONDS)
+                _drain(gateway)
+
+
+def _drain(gateway: Gateway) -> None:
+    try:
+        gateway.drain(_DRAIN_SECONDS)
+    except httpx.TransportError:
+        raise Problem("Envoy stopped answering during the drain, so requests in progress may have been cut.") from None
 
 
 def _check(options: Options) -> None:

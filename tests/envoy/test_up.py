@@ -248,6 +248,40 @@ def test_sigterm_lets_a_stream_finish(own):
         assert up.process.wait(30) == 0
 
 
+def test_sigterm_to_every_process_at_once_drains_too(own):
+    """That is how systemd stops a service. The stream's engine is the stand-in, which gets the signal as well."""
+    with running(own.state.folder, "--workers", 2) as up:
+        own.url = up.url
+        parent = psutil.Process(up.process.pid)
+        children = parent.children(recursive=True)
+        body, headers = {"prompt": "x", "max_tokens": 300, "stream": True}, {"x-api-key": KEYS["acme"]}
+        with own.new_client().stream("POST", "/v1/completions", json=body, headers=headers) as response:
+            for process in (*children, parent):
+                process.terminate()
+            *words, _finish, done = response.read().decode().strip().split("\n\n")
+            assert (len(words), done) == (300, "data: [DONE]")
+        assert up.process.wait(30) == 0
+    eventually(lambda: all(map(has_ended, children)))
+    # A sidecar that drained by itself would refuse the last requests that Envoy still takes.
+    assert not re.search("Traceback|draining|sidecar_restarted", up.log.read_text())
+
+
+def test_an_envoy_that_dies_during_the_drain_is_one_line(own):
+    engine = own.start_recorder()
+    with running(own.state.folder, "--upstream", f"http://{engine.address}") as up:
+        own.url = up.url
+        (envoy,) = [child for child in psutil.Process(up.process.pid).children() if "--config-path" in child.cmdline()]
+        headers = {"x-api-key": KEYS["acme"], "x-hold": "1"}
+        with own.new_client().stream("POST", "/v1/completions", json={}, headers=headers):
+            up.process.terminate()
+            eventually(lambda: not Address("127.0.0.1", httpx.URL(up.url).port).accepts())
+            envoy.kill()
+            assert up.process.wait(30) == 1
+        engine.release.set()
+    assert "Traceback" not in up.log.read_text()
+    assert "Envoy stopped answering during the drain" in up.log.read_text()
+
+
 def test_usage_is_counted_or_refused_in_one_line(state):
     address = f"localhost:{free_port()}"
     flags = ("--usage", "--usage-address", address)
