@@ -1,20 +1,28 @@
-"""What clients that don't read, floods without a key and dead replicas cost the other tenants."""
+"""What clients that don't read, bursts, floods and dead replicas cost the other tenants."""
 
+import asyncio
+import json
+import resource
 import signal
 import socket
 import ssl
 import time
 from collections import Counter
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count, islice, repeat, takewhile
 from statistics import median
 from threading import Event
 
+import aiohttp
 import h2.connection
 import h2.events
 import httpx
+import uvloop
 
 from bench.bodies import CHAT, chat
-from bench.client import headers
+from bench.client import bystander, fate, headers
 from bench.rig import HERE, KEY, OTHER_KEY, Rig, read_config
 from extproc.address import Address
 from extproc.envoy import shipped
@@ -24,6 +32,10 @@ from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 from extproc.upstream import Upstream
 
+Fields = dict[str, str]
+"""A request's headers."""
+
+_EMBEDDINGS, _CHUNK = "/v1/embeddings", json.dumps({"input": "word " * 200}).encode()
 _LONG_REPLIES = """
 import sys
 from aiohttp import web
@@ -40,6 +52,108 @@ def edge(engine: str) -> None:
     _unread_replies()
     _keyless_flood(engine)
     _dead_replicas()
+
+
+def shield(engine: str) -> None:
+    """What one key's burst, and its steady flood, cost another tenant. One worker, and the config of `up`."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    _bursts(engine)
+    _steady_floods(engine)
+
+
+def _bursts(engine: str) -> None:
+    print("| 3,000 requests at once | Statuses | Seconds | Failed checks of the sidecar | Other tenant |")
+    for name, send in (("A connection each", partial(_on_http1, connections=3000)), ("On HTTP/2", _on_http2)):
+        with Rig() as rig:
+            rig.saltgate(engine, like_up=True, limits_rate=True)
+            with bystander(rig) as others:
+                started = time.monotonic()
+                statuses = send(rig, repeat(headers(KEY), 3000))
+                seconds = time.monotonic() - started
+            failed = sum(rig.stats(r"^cluster\.saltgate\.health_check\.failure$").values())
+            print(f"| {name} | {dict(statuses)} | {seconds:.1f} | {failed} | {fate(others)} |", flush=True)
+
+
+def _steady_floods(engine: str) -> None:
+    """A flood is steady once it has spent its burst, and those requests have been served."""
+    print("| 1,000 requests kept open | Statuses | Other tenant at first | Its median ms once steady | Once steady |")
+    for name, send, vary in (
+        ("A connection each", partial(_on_http1, connections=1000), False),
+        ("On HTTP/2", _on_http2, False),
+        ("On HTTP/2, with a new junk api-key in each", _on_http2, True),
+    ):
+        with Rig() as rig, ThreadPoolExecutor(1) as pool:
+            rig.saltgate(engine, like_up=True, limits_rate=True)
+            stop = Event()
+            try:
+                with bystander(rig) as at_first:
+                    flood = pool.submit(send, rig, _until(stop, _with_junk() if vary else repeat(headers(KEY))))
+                    _await_refusals(rig, 3000)
+                with bystander(rig) as steady:
+                    time.sleep(10)
+            finally:
+                stop.set()
+            cells = f"{fate(at_first)} | {median(ms for _, ms in steady):.0f} | {fate(steady)}"
+            print(f"| {name} | {dict(flood.result())} | {cells} |", flush=True)
+
+
+def _await_refusals(rig: Rig, number: int) -> None:
+    """Gives up after a minute, as it must where the sidecar is slower than the shield's rate."""
+    deadline = time.monotonic() + 60
+    while sum(rig.stats(r"local_rate_limit\.rate_limited$").values()) < number and time.monotonic() < deadline:
+        time.sleep(0.5)
+
+
+def _with_junk() -> Iterator[Fields]:
+    return (headers(KEY) | {"api-key": f"sg-{number:043}"} for number in count())
+
+
+def _until(stop: Event, requests: Iterator[Fields]) -> Iterator[Fields]:
+    return takewhile(lambda _: not stop.is_set(), requests)
+
+
+def _on_http1(rig: Rig, requests: Iterator[Fields], connections: int) -> Counter[int | str]:
+    """Each connection sends the next embedding request as soon as it has an answer."""
+    statuses = Counter[int | str]()
+
+    async def keep_sending(session: aiohttp.ClientSession) -> None:
+        for fields in requests:
+            try:
+                async with session.post(_EMBEDDINGS, data=_CHUNK, headers=fields) as response:
+                    await response.read()
+                    statuses[response.status] += 1
+            except aiohttp.ClientError as error:
+                statuses[type(error).__name__] += 1
+
+    async def run() -> None:
+        connector, patience = aiohttp.TCPConnector(limit=0, ssl=rig.tls), aiohttp.ClientTimeout(total=300)
+        async with aiohttp.ClientSession(rig.url, connector=connector, timeout=patience) as session:
+            await asyncio.gather(*(keep_sending(session) for _ in range(connections)))
+
+    uvloop.run(run())
+    return statuses
+
+
+def _on_http2(rig: Rig, requests: Iterator[Fields]) -> Counter[int | str]:
+    """Keeps 1,000 embedding requests open on one connection."""
+    connection, peer, statuses = _connect(rig, "h2"), h2.connection.H2Connection(), Counter[int | str]()
+    peer.initiate_connection()
+    while True:
+        room = min(1000 - peer.open_outbound_streams, peer.outbound_flow_control_window // len(_CHUNK))
+        for fields in islice(requests, room):
+            stream = peer.get_next_available_stream_id()
+            peer.send_headers(stream, _request(fields | {"content-length": str(len(_CHUNK))}, _EMBEDDINGS))
+            peer.send_data(stream, _CHUNK, end_stream=True)
+        if room and not peer.open_outbound_streams:
+            return statuses
+        connection.sendall(peer.data_to_send())
+        if not (data := connection.recv(2**20)):
+            return statuses + Counter({"cut off": peer.open_outbound_streams})
+        for event in peer.receive_data(data):
+            if isinstance(event, h2.events.ResponseReceived):
+                statuses[int(dict(event.headers)[b":status"])] += 1
+            elif isinstance(event, h2.events.DataReceived):
+                peer.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
 
 
 def _open(rig: Rig, config: Config, engine: str) -> httpx.Client:
@@ -59,8 +173,8 @@ def _connect(rig: Rig, protocol: str) -> ssl.SSLSocket:
     return rig.enter_context(context.wrap_socket(plain, server_hostname="localhost"))
 
 
-def _request(fields: dict[str, str]) -> list[tuple[str, str]]:
-    return [(":method", "POST"), (":scheme", "https"), (":authority", "localhost"), (":path", CHAT), *fields.items()]
+def _request(fields: Fields, path: str = CHAT) -> list[tuple[str, str]]:
+    return [(":method", "POST"), (":scheme", "https"), (":authority", "localhost"), (":path", path), *fields.items()]
 
 
 def _ask_and_never_read(rig: Rig, protocol: str) -> None:
@@ -97,21 +211,6 @@ def _unread_replies() -> None:
                 print(f"| {name} | {protocol} | {clients} | {sizes} | {dict(statuses)} |", flush=True)
 
 
-def _flood(rig: Rig, stop: Event) -> int:
-    """Keeps up to 1,000 requests without a key open on one HTTP/2 connection."""
-    connection, peer, sent = _connect(rig, "h2"), h2.connection.H2Connection(), 0
-    peer.initiate_connection()
-    while not stop.is_set():
-        for _ in range(1000 - peer.open_outbound_streams):
-            peer.send_headers(peer.get_next_available_stream_id(), _request({}), end_stream=True)
-            sent += 1
-        connection.sendall(peer.data_to_send())
-        for event in peer.receive_data(connection.recv(2**20)):
-            if isinstance(event, h2.events.DataReceived):
-                peer.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
-    return sent
-
-
 def _latencies(client: httpx.Client, seconds: float) -> str:
     times, failed, deadline = [], 0, time.monotonic() + seconds
     while time.monotonic() < deadline:
@@ -127,12 +226,12 @@ def _keyless_flood(engine: str) -> None:
         with Rig() as rig, ThreadPoolExecutor(1) as pool:
             client, stop = _open(rig, read_config(HERE.parent / "envoy" / name), engine), Event()
             quiet = _latencies(client, 1)
-            flood = pool.submit(_flood, rig, stop)
+            flood = pool.submit(_on_http2, rig, _until(stop, repeat({})))
             try:
                 flooded = _latencies(client, 6)
             finally:
                 stop.set()
-            print(f"{name}: quiet: {quiet}; during {flood.result():,} keyless requests: {flooded}", flush=True)
+            print(f"{name}: quiet: {quiet}; during {flood.result().total():,} keyless requests: {flooded}", flush=True)
 
 
 def _dead_replicas() -> None:

@@ -12,7 +12,7 @@ import click
 from bench.bodies import CHAT, chat, images
 from bench.bursts import LISTENERS, bursts, slow_engine, small_floods
 from bench.client import bystander, fate, post_at_once
-from bench.edge import edge
+from bench.edge import edge, shield
 from bench.neighbours import abandoned_uploads, costly_senders, stalls
 from bench.reloads import many_keys, rate_ratio
 from bench.rig import KEY, Rig
@@ -134,6 +134,7 @@ PARTS = {
         costly_senders,
         abandoned_uploads,
         edge,
+        shield,
         many_keys,
         workers,
         soak,

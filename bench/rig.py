@@ -53,7 +53,7 @@ def read_config(path: Path) -> Config:
 
 def unlimited_config() -> Config:
     """envoy/envoy.yaml with a rate that no benchmark reaches. The filter still runs, so its cost is measured."""
-    text = shipped.read("envoy.yaml").replace("6000, tokens_per_fill: 500,", "1000000, tokens_per_fill: 1000000,")
+    text = shipped.read("envoy.yaml").replace("6000, tokens_per_fill: 200,", "1000000, tokens_per_fill: 1000000,")
     return ConfigFile(text.encode(), "envoy.yaml").configs[0]
 
 

@@ -50,7 +50,7 @@ static_resources:
       # It is also how much of an unread reply Envoy holds. On Envoy 1.40, docs/limits.md shows how to hold less.
       per_connection_buffer_limit_bytes: 33554432
       filter_chains:
-        - transport_socket_connect_timeout: 10s  # from the TCP connection to the end of the TLS handshake
+        - transport_socket_connect_timeout: 60s  # for the TLS handshake, of which a client may have thousands under way
           transport_socket:
             name: envoy.transport_sockets.tls
             typed_config:
@@ -156,9 +156,9 @@ static_resources:
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
                       stat_prefix: credential
-                      descriptors:  # EDIT if you have many workers: a burst of 6,000 requests, and then 500 a second
+                      descriptors:  # EDIT if you have many workers: a burst of 6,000 requests, and then 200 a second
                         - entries: [{key: credential}]
-                          token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
+                          token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}
                       max_dynamic_descriptors: 1000
                       rate_limits:
                         - actions:
@@ -194,7 +194,7 @@ static_resources:
                                     || 'api-key' in request.headers && request.headers['api-key'].matches('^[!-~]{16,}$')
                                     ? request.headers['no such header']
                                     : connection.mtls ? connection.sha256_peer_certificate_digest : source.address
-                      token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}  # Envoy demands one
+                      token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}  # Envoy demands one
                       always_consume_default_token_bucket: false
                       filter_enabled: {default_value: {numerator: 100}}
                       filter_enforced: {default_value: {numerator: 100}}
@@ -222,7 +222,7 @@ static_resources:
                         response_header_mode: SKIP
                       failure_mode_allow: false
                       status_on_error: {code: ServiceUnavailable}
-                      message_timeout: 10s  # the default of 200 ms is too short for large bodies
+                      message_timeout: 60s  # the default of 200 ms is too short for a large body, or a burst of small ones
                       max_message_timeout: 120s  # what saltgate asks for when a body must wait for its turn
                       metadata_options:
                         receiving_namespaces:
@@ -406,7 +406,7 @@ static_resources:
         - grpc_health_check: {}
           interval: 0.5s  # a draining sidecar waits for two of these
           no_traffic_interval: 0.5s
-          timeout: 2s
+          timeout: 10s  # the check waits behind a burst of requests
           healthy_threshold: 1
           unhealthy_threshold: 1
 

@@ -78,7 +78,7 @@ static_resources:
                         retry_policy: {retry_on: "connect-failure,refused-stream,reset,unavailable,cancelled,internal", num_retries: 30, retry_back_off: {base_interval: 0.025s, max_interval: 0.5s}}
                       processing_mode: {request_header_mode: SEND, request_body_mode: BUFFERED, response_header_mode: SKIP}
                       status_on_error: {code: ServiceUnavailable}
-                      message_timeout: 10s
+                      message_timeout: 60s
                       metadata_options:
                         receiving_namespaces: {untyped: [saltgate]}
                       max_message_timeout: 120s
@@ -118,7 +118,7 @@ static_resources:
           explicit_http_config: {http2_protocol_options: {}}
       circuit_breakers: &breakers {thresholds: [{max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}]}
       common_lb_config: {healthy_panic_threshold: {value: 1}}
-      health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 2s, healthy_threshold: 1, unhealthy_threshold: 1}]
+      health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 10s, healthy_threshold: 1, unhealthy_threshold: 1}]
     - name: vllm
       type: STRICT_DNS
       load_assignment:

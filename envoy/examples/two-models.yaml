@@ -68,7 +68,7 @@ static_resources:
                       stat_prefix: credential
                       descriptors:
                         - entries: [{key: credential}]
-                          token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
+                          token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}
                       max_dynamic_descriptors: 1000
                       rate_limits:
                         - actions:
@@ -99,7 +99,7 @@ static_resources:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                   descriptor_key: credential
                                   text: "'authorization' in request.headers && request.headers['authorization'].matches(r'^(?i:bearer) \\s*[!-~]{16,}\\s*$') || 'x-api-key' in request.headers && request.headers['x-api-key'].matches('^[!-~]{16,}$') || 'api-key' in request.headers && request.headers['api-key'].matches('^[!-~]{16,}$') ? request.headers['no such header'] : connection.mtls ? connection.sha256_peer_certificate_digest : source.address"
-                      token_bucket: {max_tokens: 6000, tokens_per_fill: 500, fill_interval: 1s}
+                      token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}
                       always_consume_default_token_bucket: false
                       filter_enabled: {default_value: {numerator: 100}}
                       filter_enforced: {default_value: {numerator: 100}}
@@ -116,7 +116,7 @@ static_resources:
                       route_cache_action: CLEAR  # match the routes again once the marker is set
                       processing_mode: {request_header_mode: SEND, request_body_mode: BUFFERED, response_header_mode: SKIP}
                       status_on_error: {code: ServiceUnavailable}
-                      message_timeout: 10s
+                      message_timeout: 60s
                       metadata_options:
                         receiving_namespaces: {untyped: [saltgate]}
                       max_message_timeout: 120s
@@ -142,7 +142,7 @@ static_resources:
           explicit_http_config: {http2_protocol_options: {}}
       circuit_breakers: &breakers {thresholds: [{max_connections: 100000, max_pending_requests: 100000, max_requests: 100000, max_retries: 100000}]}
       common_lb_config: {healthy_panic_threshold: {value: 1}}
-      health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 2s, healthy_threshold: 1, unhealthy_threshold: 1}]
+      health_checks: [{grpc_health_check: {}, interval: 0.5s, no_traffic_interval: 0.5s, timeout: 10s, healthy_threshold: 1, unhealthy_threshold: 1}]
     - name: vllm
       type: STRICT_DNS
       load_assignment:

@@ -189,7 +189,7 @@ def test_in_a_dry_run_live_traffic_never_waits_for_the_sidecar(state, base):
     flags = base.flags if state == "hung" else ("--sidecar", f"unix:{base.sockets}/nobody.sock")
     text = patched(original("plain.yaml"), "--shadow", *flags)
     # A request that did wait would now outlast the client's patience.
-    text = text.replace("message_timeout: 10s", "message_timeout: 600s").replace("timeout: 2s", "timeout: 600s")
+    text = text.replace("message_timeout: 60s", "message_timeout: 600s").replace("timeout: 10s", "timeout: 600s")
     text = text.replace("{ cluster: llm,", "{ cluster: llm, timeout: 0s,")
     with running(base, text) as port:
         assert complete(port)[0] == 200

@@ -1,12 +1,25 @@
 """Envoy's limit on each credential shields the sidecar from a flood, and lets an honest burst through."""
 
+import asyncio
+import json
+import resource
+import socket
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import aiohttp
+import h2.connection
+import h2.events
 import pytest
 
 from tests.check import named
-from tests.configs import EnvoyConfig
+from tests.common import salt_of
+from tests.configs import EnvoyConfig, fit_to_envoy
 from tests.people import KEYS, bearer
 
 ALLOWANCE = 3
+EMBEDDINGS = [json.dumps({"input": f"Chunk {number}. " * 100}).encode() for number in range(3000)]
+HEADERS = bearer("acme") | {"content-type": "application/json"}
 
 
 @pytest.fixture
@@ -72,3 +85,73 @@ def test_requests_without_a_key_count_by_their_connection(tight):
         statuses = [status(tight, {"api-key": str(number)}, client=client) for number in range(ALLOWANCE + 1)]
         assert statuses == [401] * ALLOWANCE + [429]
         assert tight.post(client=client).status_code == 200
+
+
+def each_on_its_own_connection(site):
+    async def post(session, body):
+        async with session.post("/v1/embeddings", data=body) as response:
+            return response.status
+
+    async def run():
+        connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=site.tls())
+        patience = aiohttp.ClientTimeout(total=240)
+        async with aiohttp.ClientSession(site.url, connector=connector, headers=HEADERS, timeout=patience) as session:
+            return await asyncio.gather(*(post(session, body) for body in EMBEDDINGS))
+
+    return asyncio.run(run())
+
+
+def on_one_http2_connection(site, bodies=EMBEDDINGS):
+    """Opens as many streams as Envoy allows, and the next as soon as one ends."""
+    context, peer, unsent, statuses = site.tls(), h2.connection.H2Connection(), list(bodies), []
+    context.set_alpn_protocols(["h2"])
+    start = {":method": "POST", ":scheme": "https", ":authority": "localhost", ":path": "/v1/embeddings"}
+    plain = socket.create_connection(("127.0.0.1", site.port), 120)
+    with context.wrap_socket(plain, server_hostname="localhost") as link:
+        peer.initiate_connection()
+        while len(statuses) < len(bodies):
+            link.sendall(peer.data_to_send())
+            data = link.recv(2**20)
+            assert data, "Envoy closed the connection"
+            for event in peer.receive_data(data):
+                assert not isinstance(event, h2.events.StreamReset | h2.events.ConnectionTerminated)
+                if isinstance(event, h2.events.ResponseReceived):
+                    statuses.append(int(dict(event.headers)[b":status"]))
+                elif isinstance(event, h2.events.DataReceived):
+                    peer.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+            room = peer.remote_settings.max_concurrent_streams - peer.open_outbound_streams
+            while unsent and room > 0 and peer.outbound_flow_control_window >= len(unsent[-1]):
+                stream, body, room = peer.get_next_available_stream_id(), unsent.pop(), room - 1
+                peer.send_headers(stream, (start | HEADERS | {"content-length": str(len(body))}).items())
+                peer.send_data(stream, body, end_stream=True)
+    return statuses
+
+
+def on_three_http2_connections(site):
+    with ThreadPoolExecutor(3) as pool:
+        parts = pool.map(lambda first: on_one_http2_connection(site, EMBEDDINGS[first::3]), range(3))
+        return [status for part in parts for status in part]
+
+
+@pytest.fixture
+def many_files():
+    """Each request has a connection at the client and one at the engine, and both run in this process."""
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(before[0], 10_000), before[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+@pytest.mark.load
+@pytest.mark.parametrize("send", [each_on_its_own_connection, on_one_http2_connection, on_three_http2_connections])
+def test_3000_requests_at_once_with_one_key_are_all_served_and_so_is_a_neighbour(own, many_files, send):
+    fit_to_envoy(config := EnvoyConfig())
+    site, neighbour = own.open(config), []
+    with ThreadPoolExecutor(1) as pool:
+        burst = pool.submit(send, site)
+        while not burst.done():
+            neighbour.append(site.post(who="globex").status_code)
+    assert (Counter(burst.result()), set(neighbour)) == ({200: 3000}, {200})
+    served = [seen for seen in site.engine.take() if seen.path == "/v1/embeddings"]
+    assert len({seen.json["input"] for seen in served}) == len(served) == 3000
+    assert {seen.salt for seen in served} == {salt_of("v1|prod|tenant|acme")}

@@ -34,7 +34,7 @@ jwt:  # with an issuer, tenants and users come from a token's claims in place of
 
 rateLimit:  # shields each pod's sidecar from one credential's flood. For a quota, give a tenant a rate
   burst: 6000
-  perSecond: 500
+  perSecond: 200
 
 picker:  # with a host, this endpoint picker chooses the replica, after saltgate
   host: ""

@@ -53,7 +53,7 @@ def _raise_http2_windows(path: RoutePath) -> None:
 
 
 MESSAGE_TIMEOUT = rule(
-    "message-timeout", WARNING, "Large bodies get a 504.", "Set message_timeout: 10s, max_message_timeout: 120s."
+    "message-timeout", WARNING, "Large bodies get a 504.", "Set message_timeout: 60s, max_message_timeout: 120s."
 )
 RESPONSE_TIMEOUT = rule(
     "response-timeout", WARNING, "Long generations are cut.", "On this route, set timeout: 0s and idle_timeout: 3600s."
