@@ -1,10 +1,14 @@
 """`check` against the truth: a config through which a request leaks on a real Envoy must not have been called sound.
 
 TRUTH_CONFIGS is the number of configs, and TRUTH_SEED is the first one's seed. A failure names its seed and changes.
+A config that shows no leak is undecided if any of its requests had no outcome, and then it counts for nothing.
 """
 
 import os
 
+import pytest
+
+from tests.envoy.truth import clients
 from tests.envoy.truth.trials import Trials
 
 CONFIGS = int(os.environ.get("TRUTH_CONFIGS", "25"))
@@ -15,22 +19,49 @@ def test_the_unchanged_configs_are_sound_serve_and_leak_nothing(own):
     trials = Trials(own)
     for name in trials.shipped:
         outcome = trials.run(trials.unchanged(name))
-        assert (outcome.sound, outcome.served, outcome.leaks) == (True, True, []), name
+        assert (outcome.sound, outcome.served, outcome.leaks, outcome.undecided) == (True, True, [], False), name
 
 
+def test_a_config_whose_requests_time_out_is_undecided(own):
+    trials = Trials(own, patience=1)
+    trials.engine.is_queueing = True
+    outcome = trials.run(trials.unchanged("envoy"))
+    assert (outcome.sound, outcome.leaks, outcome.undecided) == (True, [], True)
+
+
+def test_a_leak_that_a_timeout_hid_is_found_at_the_next_attempt(own, monkeypatch):
+    trials, send_all = Trials(own), clients.send_all
+    config = trials.unchanged("envoy")
+    config.set_settings({"scope": "none"})
+
+    def with_no_time_at_first(sends, _seconds):
+        monkeypatch.setattr(clients, "send_all", send_all)
+        return send_all(sends, 0)
+
+    monkeypatch.setattr(clients, "send_all", with_no_time_at_first)
+    outcome = trials.run(config)
+    assert ("no salt" in outcome.leaks, outcome.undecided) == (True, False)
+
+
+@pytest.mark.timeout(max(300, 20 * CONFIGS))
 def test_no_config_that_leaks_is_called_sound(own):
     trials = Trials(own)
     outcomes = [trials.run(trials.changed(seed)) for seed in range(SEED, SEED + CONFIGS)]
     loaded = [each for each in outcomes if each.loaded]
     leaked = [each for each in loaded if each.leaks]
-    sound = [each for each in loaded if each.sound]
+    undecided = [each for each in loaded if each.undecided]
+    sound = [each for each in loaded if each.sound and not each.undecided]
     missed = [f"{each.story}: {', '.join(each.leaks)}" for each in leaked if each.sound]
     print(
-        f"{CONFIGS} generated, {len(loaded)} loaded, {len(sound)} called sound, {len(leaked)} leaked, "
-        f"{len(missed)} leaked and called sound"
+        f"{CONFIGS} generated, {len(loaded)} loaded, {len(undecided)} undecided, of which "
+        f"{sum(each.sound for each in undecided)} called sound; of the others {len(sound)} called sound, "
+        f"{len(leaked)} leaked, {len(missed)} leaked and called sound"
     )
+    for each in undecided:
+        print(f"undecided, with status {each.status}: {each.story}")
     assert not missed, "\n".join(missed)
     assert [each.story for each in loaded if each.status not in (0, 1)] == [], "check gave these no verdict"
+    assert len(undecided) <= CONFIGS // 10, "too many requests had no outcome"
     # Neither harmless changes alone nor a check that trusts nothing would prove anything.
     assert len(leaked) >= CONFIGS // 6
     assert len(sound) >= CONFIGS // 20

@@ -59,6 +59,13 @@ def stall(site, protocol, clients):
     eventually(lambda: stat(site, "cluster.vllm.upstream_rq_200") == before + clients)
 
 
+def paused_replies(site):
+    """How many Envoy has stopped reading from the engine, because their clients don't read."""
+    counts = site.stats("cluster.vllm.upstream_flow_control_(paused|resumed)_reading_total")
+    return sum(count if "paused" in name else -count for name, count in counts.items())
+
+
+@pytest.mark.load
 def test_up_holds_little_of_unread_replies_if_envoy_can_and_takes_the_largest_body_anyway(own_envoy):
     config = EnvoyConfig()
     fit_to_envoy(config)
@@ -69,12 +76,13 @@ def test_up_holds_little_of_unread_replies_if_envoy_can_and_takes_the_largest_bo
     if is_oldest(site):
         eventually(lambda: heap(site) - before > 16 * MIB)
     else:
-        time.sleep(1)
+        eventually(lambda: paused_replies(site) >= 4)
         assert heap(site) - before <= 16 * MIB
     for client in (site.client, site.new_client(http2=True)):
         assert site.post(body=LARGEST, client=client).status_code == 200
 
 
+@pytest.mark.load
 @pytest.mark.parametrize("protocol", ["http/1.1", "h2"])
 def test_short_of_memory_envoy_drops_unread_replies_and_serves_small_requests(own_envoy, protocol):
     config = EnvoyConfig()
@@ -99,6 +107,7 @@ def is_closed(connection):
     return True
 
 
+@pytest.mark.load
 def test_silent_connections_are_closed(own_envoy):
     config = EnvoyConfig()
     for holder, name in [

@@ -64,19 +64,27 @@ def requests(trial, credential, chosen):
         yield request(prefix + "/metrics", {"connection": "upgrade", "upgrade": "websocket"}, b"", method="GET")
 
 
-async def _send(port, request):
-    with suppress(OSError):  # a timeout too: some changes leave a request hanging
-        async with asyncio.timeout(15):  # long, or a busy host would hide a leak
+async def _has_an_outcome(port, request, seconds):
+    """An outcome is Envoy's reply, or its closing the connection. A timeout is none, be it ours or Envoy's."""
+    try:
+        async with asyncio.timeout(seconds):
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             try:
                 writer.write(request)
-                await reader.readline()
+                status_line = await reader.readline()
             finally:
                 writer.close()
+    except ConnectionResetError:
+        return True
+    except OSError:  # a timeout, or no connection
+        return False
+    return status_line.split()[1:2] not in ([b"408"], [b"504"])
 
 
-async def send_all(ports, requests):
-    await asyncio.gather(*(_send(port, request) for request in requests for port in ports))
+async def send_all(sends, seconds):
+    """Sends each pair of a port and a request. Returns those that had no outcome."""
+    outcomes = await asyncio.gather(*(_has_an_outcome(port, request, seconds) for port, request in sends))
+    return [send for send, has_one in zip(sends, outcomes, strict=True) if not has_one]
 
 
 def _salt(seen):

@@ -28,6 +28,8 @@ from tests.patch import patched
 from tests.people import KEYS, bearer
 from tests.servers import serving
 
+_ATTEMPTS = 2
+
 
 @dataclass
 class Outcome:
@@ -37,10 +39,17 @@ class Outcome:
     loaded: bool = False
     served: bool = False
     leaks: list = field(default_factory=list)
+    unfinished: int = 0
+    """Requests that had no outcome, though they were sent again, or that Envoy was still passing on."""
 
     @property
     def sound(self):
         return self.status == 0
+
+    @property
+    def undecided(self):
+        """A request without an outcome might have leaked, so it proves nothing."""
+        return bool(self.unfinished) and not self.leaks
 
 
 async def _authorize(request):
@@ -52,8 +61,9 @@ async def _authorize(request):
 class Trials:
     """All of them share the site's sidecar and these servers, which bind loopback."""
 
-    def __init__(self, site):
-        self.site, self.count = site, 0
+    def __init__(self, site, patience=15):
+        """`patience` is the seconds that a request may take."""
+        self.site, self.patience, self.count = site, patience, 0
         site.start_sidecar(env={"VLLM_API_KEY": clients.ENGINE_KEY})
         self.engine, self.chosen, self.website = (site.start_recorder() for _ in range(3))
         app = web.Application()
@@ -123,22 +133,41 @@ class Trials:
         envoy = Child("envoy", (find_envoy(), "--config-path", path, *flags), log=log)
         transport = httpx.HTTPTransport(uds=self.site.admin_address.host, verify=False)
         try:
-            with httpx.Client(transport=transport, base_url="http://envoy") as admin:
+            with httpx.Client(transport=transport, base_url="http://envoy", timeout=60) as admin:
                 eventually(lambda: not envoy.running or _ready(admin))
                 outcome.loaded = envoy.running
-            if outcome.loaded:
-                outcome.leaks, outcome.served = self._probe(config)
+                if outcome.loaded:
+                    self._probe(config, admin, outcome)
         finally:
             envoy.stop(signal.SIGKILL)
         return outcome
 
-    def _probe(self, config):
+    def _probe(self, config, admin, outcome):
         listeners = config.bootstrap["static_resources"].get("listeners", [])
         ports = [listener["address"]["socket_address"]["port_value"] for listener in listeners]
         credential = self.token if config.base == "jwt" else KEYS["alice"]
-        asyncio.run(clients.send_all(ports, clients.requests(self.count, credential, self.chosen.address)))
-        time.sleep(0.05)  # a mirror's copy may arrive after the reply
-        return clients.leaks(self.count, self.engine.take(), self.chosen.take() + self.website.take())
+        requests = clients.requests(self.count, credential, self.chosen.address)
+        unanswered, at_vllm, elsewhere = [(port, request) for request in requests for port in ports], [], []
+        for _ in range(_ATTEMPTS):
+            unanswered = asyncio.run(clients.send_all(unanswered, self.patience))
+            outcome.unfinished = len(unanswered) + self._await_mirrors(admin)
+            at_vllm += self.engine.take()
+            elsewhere += self.chosen.take() + self.website.take()
+            outcome.leaks, outcome.served = clients.leaks(self.count, at_vllm, elsewhere)
+            if not outcome.undecided:
+                return
+
+    def _await_mirrors(self, admin):
+        """A mirror's copy may arrive after the reply. Returns how many requests Envoy is still passing on."""
+        deadline = time.monotonic() + self.patience
+        while (in_flight := _in_flight(admin)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return in_flight
+
+
+def _in_flight(admin):
+    gauges = admin.get("/stats", params={"filter": r"^cluster\..*\.upstream_rq_(pending_)?active$"}).text
+    return sum(int(line.split()[-1]) for line in gauges.splitlines())
 
 
 def _ready(admin):
