@@ -8,13 +8,17 @@ from importlib.util import find_spec
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, MagicMock, patch
 
+import httpx
 import pytest
 import torch
+from fastapi import FastAPI
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from vllm.config import DeviceConfig, ModelConfig, VllmConfig
 from vllm.engine.protocol import StreamingInput
+from vllm.entrypoints.serve.instrumentator import health
+from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import MaxQueuedTokensError, QueueOverflowError
 from vllm.lora.request import LoRARequest
 from vllm.multimodal.inputs import MultiModalFeatureSpec, PlaceholderRange
@@ -344,6 +348,25 @@ def test_the_log_says_once_that_the_guard_is_missing(llm, warnings):
     for _ in range(2):
         asyncio.run(llm.add_request("r", {"type": "token", "prompt_token_ids": [1]}, SamplingParams(max_tokens=1)))
     assert ["--middleware saltgate_vllm.Guard" in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("root_path", ["", "/", "/llm"])
+def test_the_guard_works_in_front_of_vllms_own_key_check_and_health_route(llm, monkeypatch, root_path):
+    monkeypatch.setenv("VLLM_API_KEY", "the-key")
+    monkeypatch.setenv("SALTGATE_OPEN_PATHS", "/v1/models")
+    llm.engine_core.is_sleeping_async = AsyncMock(side_effect=[False, True])
+    app = FastAPI(root_path=root_path)
+    app.state.engine_client = llm
+    app.include_router(health.router)
+    app.get("/v1/models")(lambda: {"data": []})
+    app.add_middleware(AuthenticationMiddleware, tokens=["the-key"])
+    app.add_middleware(saltgate_vllm.Guard)
+
+    async def statuses():
+        client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://vllm" + root_path)
+        return [(await client.get(path)).status_code for path in ("/health", "/health", "/v1/models", "/docs")]
+
+    assert asyncio.run(statuses()) == [200, 503, 200, 401]
 
 
 def admitted(llm, caller, error, **options):

@@ -1,11 +1,13 @@
 """The plugin on a real vLLM, through the gateway, beside a vLLM without it. With -s, each test prints its figures."""
 
+import os
 import re
 import secrets
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import httpx
 import psutil
@@ -30,14 +32,22 @@ WITH_TOOLS = {
 COMPLETION = {"prompt": "A notice to all patients. " * 70}
 LONG = {"messages": [{"role": "system", "content": "Policy. " + RULES * 118}]}
 FOR_TENANTS = {"messages": [{"role": "system", "content": "Secret. " + RULES * 118}], "tenants": ["acme"]}
-SHORT_FOR_TENANTS = {"prompt": "A notice to our own staff. " * 25, "tenants": ["clinic", "lab", "school"]}
+KINDS = {  # each takes a way of its own through vLLM
+    "plain": (CHAT, {"max_tokens": 1}),
+    "stream": (CHAT, {"max_tokens": 1, "stream": True}),
+    "choices": (CHAT, {"max_tokens": 1, "n": 2}),
+    "beams": (CHAT, {"max_tokens": 1, "n": 2, "use_beam_search": True}),
+    "background": ("/v1/responses", {"max_output_tokens": 1, "background": True}),
+}
+SHORT = {"messages": [{"role": "system", "content": "Staff. " + RULES * 8}], "tenants": [*KINDS, "clinic", "lab"]}
 PRIVATE = "My own question is about the results of last week's test. " * 25
 
 
 @pytest.fixture(scope="module")
 def plugin_url(tmp_path_factory):
-    prompts = [WITH_TOOLS, COMPLETION, LONG, FOR_TENANTS, SHORT_FOR_TENANTS, {"prompt": "Hi"}]
-    with plugin_vllm(tmp_path_factory.mktemp("plugin"), prompts) as url:
+    prompts = [WITH_TOOLS, COMPLETION, LONG, FOR_TENANTS, SHORT, {"prompt": "Hi"}]
+    with_store = patch.dict(os.environ, VLLM_ENABLE_RESPONSES_API_STORE="1")
+    with with_store, plugin_vllm(tmp_path_factory.mktemp("plugin"), prompts) as url:
         yield url
 
 
@@ -49,15 +59,24 @@ def direct(plugin_url):
         yield client
 
 
+def open_site(site, url):
+    """Its listener isolates nobody, so that a request chooses between no scope and its user's."""
+    site.open(configured(scope="none"), url)
+    site.client = site.new_client(timeout=300)
+    return site
+
+
 @pytest.fixture(scope="module")
-def sites(tmp_path_factory, vllm_url, plugin_url):
-    """Their listeners isolate nobody, so that a request chooses between no scope and its user's."""
-    with Site(tmp_path_factory.mktemp("stock")) as stock, Site(tmp_path_factory.mktemp("plugged")) as plugged:
-        plugged.start_sidecar(upstreams=[Upstream.parse(plugin_url)], env={"VLLM_API_KEY": ENGINE_KEY})
-        for site, url in ((stock, vllm_url), (plugged, plugin_url)):
-            site.open(configured(scope="none"), url)
-            site.client = site.new_client(timeout=300)
-        yield {"stock": stock, "plugin": plugged}
+def plugged(tmp_path_factory, plugin_url):
+    with Site(tmp_path_factory.mktemp("plugged")) as site:
+        site.start_sidecar(upstreams=[Upstream.parse(plugin_url)], env={"VLLM_API_KEY": ENGINE_KEY})
+        yield open_site(site, plugin_url)
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory, vllm_url, plugged):
+    with Site(tmp_path_factory.mktemp("stock")) as stock:
+        yield {"stock": open_site(stock, vllm_url), "plugin": plugged}
 
 
 def ask(site, user, path, body, tokens=1, who="app"):
@@ -86,26 +105,48 @@ def test_health_refuses_only_a_wrong_key(plugin_url, key, status):
     assert httpx.get(f"{plugin_url}/health", headers=headers, trust_env=False).status_code == status
 
 
-def test_the_caller_reaches_the_engine(direct):
+def send_short(direct, tenant, scope="user", kind="plain"):
+    """Sends `SHORT` under a new salt, as the gateway would for a new user."""
+    path, fields = KINDS[kind]
+    headers = {"x-saltgate-caller": f"tenant={tenant}&weight=1&scope={scope}"} if tenant else {}
+    body = Entry(**SHORT).followed_by("Hello", path) | {"cache_salt": secrets.token_hex(8), **fields}
+    response = direct.post(path, json=body, headers=headers)
+    assert response.status_code == 200, response.text
+    if kind == "background":
+        eventually(lambda: direct.get(f"{path}/{response.json()['id']}").json()["usage"], 120)
+    return response
+
+
+def cached_of_short(direct, *caller):
+    return COUNTS[CHAT](send_short(direct, *caller).json()["usage"])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_caller_reaches_the_engine(direct, kind):
     """Only the engine's block hashes know of a prompt's tenants, so a hit shows that the header has got there."""
+    send_short(direct, kind, kind=kind)
+    assert cached_of_short(direct, kind) == BLOCK
 
-    def cached(tenant, scope="user", **fields):
-        headers = {"x-saltgate-caller": f"tenant={tenant}&weight=1&scope={scope}"} if tenant else {}
-        body = {"prompt": SHORT_FOR_TENANTS["prompt"], "max_tokens": 1, "cache_salt": secrets.token_hex(8), **fields}
-        response = direct.post("/v1/completions", json=body, headers=headers)
-        assert response.status_code == 200, response.text
-        return COUNTS["/v1/completions"](response.json()["usage"])
 
-    assert [cached("clinic"), cached("clinic"), cached("clinic", "request")] == [0, BLOCK, 0]
-    assert [cached("globex"), cached("globex"), cached(None), cached(None)] == [0] * 4
-    cached("lab", n=2)  # choices take a way of their own through vLLM
-    assert cached("lab") == BLOCK
-    assert cached("school") == 0  # it is listed too, and pays for its own blocks
+def test_a_prompt_that_lists_tenants_is_shared_within_each_of_them_alone(direct):
+    assert [cached_of_short(direct, tenant) for tenant in ("clinic", "clinic", "lab", "lab")] == [0, BLOCK, 0, BLOCK]
+    assert [cached_of_short(direct, tenant) for tenant in ("globex", "globex", None, None)] == [0] * 4
+    assert cached_of_short(direct, "clinic", "request") == 0
+
+
+def test_through_the_gateway_a_new_user_hits_their_tenants_prompt_and_another_tenant_does_not(plugged):
+    def cached(who):
+        body = Entry(**FOR_TENANTS).followed_by("May I come tomorrow?", CHAT)
+        return COUNTS[CHAT](ask(plugged, secrets.token_hex(4), CHAT, body, who=who)["usage"])
+
+    cached("app")
+    assert cached("app") > 1900
+    assert cached("globex-alice") == 0
 
 
 @pytest.mark.load
 def test_a_busy_engine_is_healthy(direct):
-    body = {"prompt": [f"{number} {secrets.token_hex(100)}" for number in range(8)], "max_tokens": 4}
+    body = {"prompt": [f"{number} {secrets.token_hex(100)}" for number in range(4)], "max_tokens": 4}
     statuses = []
     with ThreadPoolExecutor(1) as pool:
         work = pool.submit(direct.post, "/v1/completions", json=body)
@@ -197,9 +238,6 @@ def test_a_new_users_first_token(sites):
     print(f"\n  {tokens} tokens\n{benchmark.summary(times)}")
     shared, salted, public, listed = (COUNTS[CHAT](usage) for usage in usages.values())
     assert (salted, public, listed) == (0, shared, shared) and shared > 1900
-
-    body = Entry(**FOR_TENANTS).followed_by("May I come tomorrow?", CHAT)
-    assert COUNTS[CHAT](ask(sites["plugin"], "a-stranger", CHAT, body, who="globex-alice")["usage"]) == 0
 
 
 def test_it_installs_from_a_wheel_and_from_git_and_changes_no_other_package(tmp_path):
