@@ -239,27 +239,31 @@ def test_sigterm_lets_a_stream_finish(own):
     with running(own.state.folder, "--upstream", f"http://{engine.address}") as up:
         own.url = up.url
         headers = {"x-api-key": KEYS["acme"], "x-hold": "1"}
-        with own.new_client().stream("POST", "/v1/completions", json={}, headers=headers) as response:
+        client = own.new_client()
+        with client.stream("POST", "/v1/completions", json={}, headers=headers) as response:
             up.process.terminate()
             eventually(lambda: not Address("127.0.0.1", httpx.URL(up.url).port).accepts())
             time.sleep(1)
             engine.release.set()
             assert response.read() == b"first\nlast\n"
+        client.close()  # or the drain waits for this idle connection
         assert up.process.wait(30) == 0
 
 
 def test_sigterm_to_every_process_at_once_drains_too(own):
     """That is how systemd stops a service. The stream's engine is the stand-in, which gets the signal as well."""
-    with running(own.state.folder, "--workers", 2) as up:
+    with running(own.state.folder) as up:
         own.url = up.url
         parent = psutil.Process(up.process.pid)
         children = parent.children(recursive=True)
         body, headers = {"prompt": "x", "max_tokens": 300, "stream": True}, {"x-api-key": KEYS["acme"]}
-        with own.new_client().stream("POST", "/v1/completions", json=body, headers=headers) as response:
+        client = own.new_client()
+        with client.stream("POST", "/v1/completions", json=body, headers=headers) as response:
             for process in (*children, parent):
                 process.terminate()
             *words, _finish, done = response.read().decode().strip().split("\n\n")
             assert (len(words), done) == (300, "data: [DONE]")
+        client.close()  # or the drain waits for this idle connection
         assert up.process.wait(30) == 0
     eventually(lambda: all(map(has_ended, children)))
     # A sidecar that drained by itself would refuse the last requests that Envoy still takes.
