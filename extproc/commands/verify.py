@@ -54,7 +54,11 @@ def _url(text: str) -> str:
     "--replicas", type=click.IntRange(1, 1000), help="How many replicas all the models have. Each must then be seen."
 )
 @option("--timeout", type=click.FloatRange(0, min_open=True), default=120, help="Seconds for one whole reply.")
-@option("--timing", is_flag=True, help="Time every case in full, also where nothing is in doubt.")
+@option(
+    "--timing",
+    is_flag=True,
+    help="Time every case in full, also where nothing is in doubt, and leave nothing out after a leak.",
+)
 @option("--trials", type=click.IntRange(15, 1000), default=15, help="Trials in a timing.")
 @option(
     "--repeats",

@@ -38,6 +38,11 @@ class Api:
     """Makes what is to be cached, where that is no ordinary prompt."""
     noun: str = "a prompt"
 
+    @property
+    def takes_text(self) -> bool:
+        """Whether it probes the prompt cache, and not that of images or schemas."""
+        return self.make is None
+
     def fresh(self, words: int) -> str:
         return self.make(words) if self.make else Prompts(words).fresh()
 

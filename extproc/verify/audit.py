@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
+from threading import Event
 
 from extproc.address import Address
 from extproc.verify import exposure, gaps, restart
@@ -33,6 +34,8 @@ class Audit:
         self.fleet = Fleet(options.replicas or 0)
         self.models: list[Model] = []
         self.left_out: list[str] = []
+        self.leak_anywhere = Event()
+        """Set once a cache has been shown to leak."""
         self.parts: list[ReplicaAudit] = []
         self.cache: list[Check] = []
         self.exposure: list[Check] = []
@@ -88,7 +91,8 @@ class Audit:
         for model in self._served:
             model.replicas = fleet.find(self.target, model.cases[0], options.a, options.b) or [UNSTEERED]
         for model in self._served:
-            self.parts += [ReplicaAudit(self._trials(), options, model, replica) for replica in model.replicas]
+            for replica in model.replicas:
+                self.parts.append(ReplicaAudit(self._trials(), options, model, replica, self.leak_anywhere))
         known = max(fleet.stated, len(fleet.seen))
         if self.parts and max(len(fleet.met), 1) < known:
             remedy = "" if fleet.met else " Use two audit tenants, behind a listener with affinity."
@@ -135,6 +139,8 @@ class Audit:
         for probe in self._restart_probes(model):
             with self._attempt(self.cache, name := f"{probe.case.api.name}, after the restart"):
                 self.cache.append(replace(restart.resume(name, self._trials(), probe, self.saved), model=model.label))
+        if any(row.verdict is Verdict.LEAK for row in self.cache):
+            self.leak_anywhere.set()
 
     @contextmanager
     def _attempt(self, rows: list[Check], name: str) -> Iterator[None]:
@@ -158,7 +164,17 @@ class Audit:
         tried = sorted(self.addresses)
         exposed = [*self.exposure, *exposure.unsalted(self.target, callers), *(self.addresses[name] for name in tried)]
         long_words = min((part.long_words for part in self.parts if part.model.text_case), default=0)
-        coverage = gaps.Coverage(options, self.models, self.left_out, self.fleet, tried, long_words, stopped)
+        coverage = gaps.Coverage(
+            options=options,
+            models=self.models,
+            left_out_models=self.left_out,
+            fleet=self.fleet,
+            tried_addresses=tried,
+            probed_paths={path for part in self.parts for path in part.probed_paths},
+            left_out_probes=list(dict.fromkeys(name for part in self.parts for name in part.shortcuts.left_out)),
+            long_words=long_words,
+            stopped=stopped,
+        )
         untested = [Untested(row.name, row.detail, row.model) for row in cache if row.verdict is Verdict.NOT_TESTED]
         tested = [model.label for model in self._served]
         return Result(
@@ -179,6 +195,7 @@ class Audit:
             untested=[*coverage.untested(), *untested],
             replicas=sorted(self.fleet.met),
             stated_replicas=options.replicas,
+            endpoints=coverage.probed_endpoints,
             tenants={caller.name: caller.description for caller in callers},
             saltgate_seen=bool(self.target.scopes),
             strict=options.strict,

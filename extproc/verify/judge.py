@@ -26,12 +26,12 @@ def by_counts(counts: Counts) -> Verdict:
 
 
 def shows_hits(timings: Timings) -> bool:
-    """At a glance, whether the clock tells a hit from a miss."""
+    """Whether the clock tells a hit from a miss, by the medians alone."""
     return median(timings.own) < _CLEARLY_FASTER * median(_cold(timings))
 
 
 def lead_of_misses(timings: Timings, share: float) -> int:
-    """At a glance, by how many the probes that look like misses outnumber those with `share` of a hit's gain."""
+    """By how many the probes that look like misses outnumber those with `share` of a hit's gain."""
     never = median(timings.never)  # the prober's own miss: the owner, or its replica, may just be faster
     gain = median(_cold(timings)) - median(timings.own)
     like_a_hit = never - share * gain if shows_hits(timings) else _CLEARLY_FASTER * never

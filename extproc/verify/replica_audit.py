@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import cycle
+from threading import Event
 
 from extproc.verify import long_prompt, public, stored
 from extproc.verify.apis import CARRIERS, Case, Mode
@@ -17,28 +18,32 @@ from extproc.verify.optional_apis import GRAMMAR_REMEDY, GRAMMARS, IMAGE_APIS
 from extproc.verify.options import Options
 from extproc.verify.results import Check, Verdict
 from extproc.verify.sequential_test import LEAD, SequentialTest, is_blind
+from extproc.verify.shortcuts import Shortcuts
 from extproc.verify.survey import Model
 from extproc.verify.target import Failure
 from extproc.verify.trials import ARMS, Probe, Trials
 
-_MEDIUM_WORDS = (
-    1200  # some connectors store only large chunks, and a fast engine's clock needs more than a short prompt
-)
+# Some connectors store only large chunks, and a fast engine's clock needs more than a short prompt.
+_MEDIUM_WORDS = 1200
 _Plan = list[tuple[Probe, bool]]
 """Each probe, and whether it goes both ways."""
 
 
 class ReplicaAudit:
-    def __init__(self, trials: Trials, options: Options, model: Model, replica: Replica) -> None:
+    def __init__(self, trials: Trials, options: Options, model: Model, replica: Replica, leak_anywhere: Event) -> None:
         self.trials, self.options, self.model, self.replica = trials, options, model, replica
         self.rows: list[Check] = []
+        self.probed_paths: set[str] = set()
+        """The endpoints on which the prompt cache was probed."""
+        self.shortcuts = Shortcuts(allowed=not options.timing, leak_anywhere=leak_anywhere)
         self.long_words = 0
         """The longest prompt that was tested."""
         self.trusts_counts = False
         self._accepted_words = 0
         self._leaks_prompts = False
-        self._text_test = SequentialTest(trials, options.timing, math.ceil(LEAD / max(len(model.generation), 1)))
-        self._test = SequentialTest(trials, options.timing)
+        lead_for_each_api = math.ceil(LEAD / max(len(model.generation), 1))
+        self._text_test = SequentialTest(trials, self.shortcuts, options.timing, lead_for_each_api)
+        self._test = SequentialTest(trials, self.shortcuts, options.timing)
 
     def run(self) -> None:
         for case in self.model.cases:
@@ -47,12 +52,16 @@ class ReplicaAudit:
                     self.trials.warm(self.probe(case))
         for probe, both_ways in self._text_plan():
             self._row(self._text_test, probe, both_ways)
+        optional = self._optional_plan()
+        for probe, both_ways in optional:
+            if probe.case == self.model.text_case:  # as on an embedding model: a short prompt before the long one
+                self._row(self._test, probe, both_ways)
         self._long_prompt()
         self._leaks_prompts = any(row.verdict is Verdict.LEAK for row in self.rows)
-        if not self._leaks_prompts:
-            self._time_together()
-        for probe, both_ways in self._optional_plan():
-            self._row(self._test, probe, both_ways)
+        self._time_together()
+        for probe, both_ways in optional:
+            if probe.case != self.model.text_case:
+                self._row(self._test, probe, both_ways)
         self._public_prompts()
         if self._serves_responses:
             with self._attempt(stored.NAME):
@@ -63,14 +72,14 @@ class ReplicaAudit:
     def expected_requests(self, has_neighbour: bool) -> int:
         """If nothing is in doubt."""
         options, sends = self.options, self.trials.sends(self.replica)
-        glance = options.trials if options.timing else LEAD
-        with_counts = self._text_test.lead_with_counts if self.model.has_counts and not options.timing else glance
+        quick_trials = options.trials if options.timing else LEAD
+        with_counts = self._text_test.lead_with_counts if self.model.has_counts and not options.timing else quick_trials
         trials = 0
         for probe, both_ways in self._text_plan():
-            trials += (1 + both_ways) * (glance if probe.case.mode is Mode.BARE_STREAM else with_counts)
+            trials += (1 + both_ways) * (quick_trials if probe.case.mode is Mode.BARE_STREAM else with_counts)
         trials = max(trials, 2 * options.trials) if trials else 0
-        trials += glance * sum(1 + both_ways for _, both_ways in self._optional_plan())
-        trials += glance * (2 * len(options.public_prompts) + has_neighbour)
+        trials += quick_trials * sum(1 + both_ways for _, both_ways in self._optional_plan())
+        trials += quick_trials * (2 * len(options.public_prompts) + has_neighbour)
         trials += long_prompt.TRIALS if self.model.text_case else 0
         greetings = 2 * sends * len(self.model.generation)
         return trials * (sends + ARMS) + greetings + stored.REQUESTS * self._serves_responses
@@ -150,20 +159,27 @@ class ReplicaAudit:
         if case.api.name == GRAMMARS and row.verdict is Verdict.LEAK:
             verdict = Verdict.LEAK if self.options.strict else Verdict.SHARED
             row = replace(row, verdict=verdict, detail=f"{row.detail} {GRAMMAR_REMEDY}")
+        was_measured = row.verdict is not Verdict.NOT_TESTED and (row.counts or row.timings)
+        if was_measured and case.api.takes_text:
+            self.probed_paths.add(case.api.path)
         self._add(row)
 
     def _long_prompt(self) -> None:
-        if case := self.model.text_case:
-            with self._attempt(f"{case.api.name}, a long prompt"):
-                row, self._accepted_words = long_prompt.check(self._test, self.probe(case))
-                if row:
-                    self._add(row)
-                if row is None or row.verdict in (Verdict.ISOLATED, Verdict.LEAK):
-                    self.long_words = self._accepted_words
+        case = self.model.text_case
+        if case is None or self.shortcuts.leave_out_probe("the long prompt"):
+            return
+        with self._attempt(f"{case.api.name}, a long prompt"):
+            row, self._accepted_words = long_prompt.check(self._test, self.probe(case))
+            if row:
+                self._add(row)
+            if row is None or row.verdict in (Verdict.ISOLATED, Verdict.LEAK):
+                self.long_words = self._accepted_words
 
     def _time_together(self) -> None:
         """A row's few trials show a full hit. All of them together also bound a small speed-up."""
         clean = self._text_test.clean
+        if not clean or self.shortcuts.leave_out_probe("the timing of all text rows together") or self._leaks_prompts:
+            return
         for owner in (self.options.a, self.options.b):
             if not (probes := [probe for probe in clean if probe.owner is owner]):
                 continue
@@ -184,6 +200,7 @@ class ReplicaAudit:
                     self._add(Check(name, Verdict.NOT_TESTED, "No endpoint that was tested takes this kind of prompt."))
 
     def _add(self, row: Check) -> None:
+        self.shortcuts.note(row)
         self.rows.append(replace(row, model=self.model.label, replica=self.replica.name))
 
     @contextmanager

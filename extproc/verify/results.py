@@ -27,7 +27,7 @@ class Counts:
 
 @dataclass
 class Timings:
-    """Milliseconds to the first token in each arm. A row that only glanced at the clock has no statistics."""
+    """Milliseconds to the first token in each arm. A row that got only a quick probe has no statistics."""
 
     own: list[float] = field(default_factory=list)
     other: list[float] = field(default_factory=list)
@@ -87,6 +87,8 @@ class Result:
     strict: bool
     stated_replicas: int | None = None
     """The operator's word, from --replicas."""
+    endpoints: list[str] = field(default_factory=list)
+    """The salted paths whose prompt cache was probed. `untested` has each of the others."""
     version: str = __version__
 
 

@@ -1,7 +1,7 @@
 """Turns a probe into a row, with as few trials as will decide it.
 
-One trial gives the counts, and they decide where they show a leak. Counts can also hide one, so a *glance* at the clock
-follows: a few trials, which would show a probe that is as quick as a hit. If the glance leaves doubt, the probe is
+One trial gives the counts, and they decide where they show a leak. Counts can also hide one, so a *quick probe* of the
+clock follows: a few trials, which would show a request that is as quick as a hit. If that leaves doubt, the row is
 timed in full, with statistics.
 """
 
@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 
 from extproc.verify import judge
 from extproc.verify.results import Check, Verdict, worst
+from extproc.verify.shortcuts import Shortcuts
 from extproc.verify.trials import Probe, Trial, Trials, counted_leak, timings_of
 
 LEAD = 3
-"""A glance is content once this many more probes have looked like misses than like hits."""
-_MOST_GLANCES = 9
+"""A quick probe is content once this many more probes have looked like misses than like hits."""
+_MOST_QUICK_TRIALS = 9
 _MOST_BAD_TIMINGS = 4  # by then the audit can't end as isolated, and each takes minutes
 _NO_CACHE = "Not even the repeat gained, so there was no cache here to test."
 
@@ -21,6 +22,7 @@ _NO_CACHE = "Not even the repeat gained, so there was no cache here to test."
 @dataclass
 class SequentialTest:
     trials: Trials
+    shortcuts: Shortcuts
     always_time: bool = False
     lead_with_counts: int = LEAD
     """Less where several APIs put the same question to one cache."""
@@ -45,15 +47,18 @@ class SequentialTest:
             elif check.verdict is Verdict.LEAK or not probe.may_lack_cache:
                 return check
 
-        glance = None if self.always_time else self._glance(probe, done, bool(counted))
+        quick = None if self.always_time else self._quick_probe(probe, done, bool(counted))
         if leak := counted_leak(done):
             return probe.counted(name, leak)
-        if glance is Verdict.NOT_TESTED:
-            return probe.timed(name, glance, _NO_CACHE, timings_of(done))
-        if glance is Verdict.ISOLATED:
+        if quick is Verdict.NOT_TESTED:
+            return probe.timed(name, quick, _NO_CACHE, timings_of(done))
+        if quick is Verdict.ISOLATED:
             self.clean[probe] = done
-            return counted or probe.timed(name, glance, "", timings_of(done))
-        if self._bad_timings >= _MOST_BAD_TIMINGS:
+            return counted or probe.timed(name, quick, "", timings_of(done))
+        if self.shortcuts.leave_out_timing():
+            reason = "That may be a leak too. It was not timed further, since this replica had already shown one."
+            return probe.timed(name, Verdict.INCONCLUSIVE, reason, timings_of(done))
+        if self._bad_timings >= _MOST_BAD_TIMINGS and not self.always_time:
             reason = "That leaves doubt. It was not timed further, since other rows had already failed."
             return probe.timed(name, Verdict.INCONCLUSIVE, reason, timings_of(done))
 
@@ -69,7 +74,7 @@ class SequentialTest:
             self._bad_timings += 1
         return replace(timed, counts=timed.counts or counts)
 
-    def _glance(self, probe: Probe, done: list[Trial], has_counts: bool) -> Verdict | None:
+    def _quick_probe(self, probe: Probe, done: list[Trial], has_counts: bool) -> Verdict | None:
         """Adds its trials to `done`. None leaves doubt."""
         while True:
             timings = timings_of(done)
@@ -79,7 +84,7 @@ class SequentialTest:
                     return Verdict.ISOLATED
                 if probe.may_lack_cache and len(done) > LEAD:
                     return Verdict.NOT_TESTED
-            if lead <= -LEAD or len(done) == _MOST_GLANCES:
+            if lead <= -LEAD or len(done) == _MOST_QUICK_TRIALS:
                 return None
             done.append(self.trials.run(probe))
 

@@ -34,7 +34,7 @@ class Model:
     @property
     def text_case(self) -> Case | None:
         """The first that takes an ordinary prompt."""
-        return next((case for case in self.cases if case.api.make is None), None)
+        return next((case for case in self.cases if case.api.takes_text), None)
 
 
 def choose_models(target: Target, a: Caller, b: Caller, named: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -11,6 +11,7 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
+from extproc.isolation.endpoints import ENDPOINTS, Endpoint
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.standin.cache import ExternalTier, MemoryTier, block_hashes, common_length
@@ -42,6 +43,9 @@ from tests.site import configured
 from tests.verify import invoke, named, verify
 
 TWINS = pytest.mark.parametrize(("leaks", "verdict"), [(False, "isolated"), (True, "leak")])
+PROBED = ["/v1/chat/completions", "/v1/chat/completions/batch", "/v1/completions", "/v1/responses", "/v1/messages"]
+PROBED += ["/v1/embeddings", "/v1/rerank"]
+NO_PROBE = ["/pooling", "/classify", "/score", "/v1/score", "/rerank", "/v2/rerank", "/generative_scoring"]
 
 
 def test_a_sound_deployment_is_isolated_and_the_plan_is_near(own_envoy, tmp_path):
@@ -55,17 +59,42 @@ def test_a_sound_deployment_is_isolated_and_the_plan_is_near(own_envoy, tmp_path
         each["name"] for each in result["untested"]
     }
     assert_the_estimate_is_near(result)
+    unprobed = [each["name"] for each in result["untested"] if each["name"].startswith("/")]
+    assert (result["endpoints"], unprobed) == (PROBED, NO_PROBE)
+    assert result["gaps"] == [f"The prompt cache was not probed on {', '.join(NO_PROBE)}."]
 
     page = (tmp_path / "report.html").read_text()
+    assert result["gaps"][0] in page
     assert all(text in page for text in ("<svg", "Kolmogorov-Smirnov", "isolated"))
     assert not re.search(r'(src|href)="(?!#)', page)
     assert not any(key in page + json.dumps(result) for key in KEYS.values())
 
 
+def test_the_manual_lists_each_salted_endpoint_as_probed_or_not():
+    rows = re.findall(r"^\| (Probed|No probe) \|(.*)", (ROOT / "docs/verify.md").read_text(), re.MULTILINE)
+    assert {kind: re.findall("`(/.*?)`", paths) for kind, paths in rows} == {"Probed": PROBED, "No probe": NO_PROBE}
+    assert sorted(PROBED + NO_PROBE) == sorted(endpoint.path for endpoint in ENDPOINTS if endpoint.scoped)
+
+
+def test_each_salted_endpoint_that_was_not_probed_is_named_with_its_reason_even_a_new_one(own, monkeypatch):
+    @web.middleware
+    async def no_embeddings(request, handler):
+        return web.Response(status=404) if request.path == "/v1/embeddings" else await handler(request)
+
+    monkeypatch.setattr("extproc.verify.gaps.ENDPOINTS", (*ENDPOINTS, Endpoint("/v1/new")))
+    result = plain(own, Faulty(), no_embeddings)(*MESSAGES, "--endpoint", "embeddings", "--endpoint", "schemas")
+    reasons = {each["name"]: each["reason"] for each in result["untested"] if each["name"].startswith("/")}
+    assert (result["endpoints"], len(reasons)) == (["/v1/messages"], 14)
+    assert "no probe" in reasons["/v1/new"]
+    assert "No model served it" in reasons["/v1/embeddings"]
+    assert "--endpoint" in reasons["/v1/chat/completions"]  # the schemas go there, but say nothing of prompts
+    assert result["gaps"][-1] == f"The prompt cache was not probed on {', '.join(reasons)}."
+
+
 def test_a_salt_lost_on_one_endpoint(own):
     result = plain(own, Faulty(lambda job: job.path == "/v1/messages"))(*COUNTED)
     assert [name.split(",")[0] for name in named(result, "leak")] == ["messages"] * 3
-    assert [name.split(",")[0] for name in named(result, "isolated")] == ["responses"] * 4
+    assert [name.split(",")[0] for name in named(result, "isolated")] == ["responses"] * 3
 
 
 def test_a_salt_lost_on_streams_only(own):
@@ -73,13 +102,9 @@ def test_a_salt_lost_on_streams_only(own):
     assert named(result, "leak") == [
         "chat, streamed",
         "chat, streamed, with the same client salt",
-        "chat, streamed without usage",
     ]
-    assert named(result, "isolated") == [
-        "chat, not streamed",
-        "chat, not streamed, with the same client salt",
-        "chat, a prompt of 400 words",
-    ]
+    assert named(result, "inconclusive") == ["chat, streamed without usage"]  # it has no counts, and the leak is shown
+    assert named(result, "isolated") == ["chat, not streamed", "chat, not streamed, with the same client salt"]
 
 
 @TWINS

@@ -60,6 +60,12 @@ def test_one_leaking_replica_of_eight_is_found_and_named(fleet):
     assert addresses[5] not in {check["replica"] for check in result["cache"] if check["verdict"] == "isolated"}
 
 
+def test_without_counts_each_leaking_replica_is_still_timed_once_and_named(fleet):
+    run, addresses = fleet([Faulty(lambda job: True, hide_counts=True) for _ in range(2)])
+    result = run("--replicas", 2)
+    assert [check["replica"] for check in result["cache"] if check["verdict"] == "leak"] == sorted(addresses)
+
+
 def test_replicas_are_probed_side_by_side_and_each_gets_one_request_at_a_time(fleet, monkeypatch):
     """Each replica holds its first long prompt back until all have one."""
     waiting, overlaps = set(), []

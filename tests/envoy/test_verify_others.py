@@ -21,9 +21,15 @@ from tests.site import configured
 from tests.verify import named, verify
 
 
+def past_a_leak(leaks):
+    """The flag that makes every row run to its end."""
+    return ["--timing"] if leaks else []
+
+
 @pytest.mark.parametrize(("media", "verdict"), [("scoped", "isolated"), ("shared", "leak")])
 def test_images(own_envoy, media, verdict):
-    result = behind_saltgate(own_envoy, Faulty(), config=configured(media=media))("--endpoint", "images")
+    run = behind_saltgate(own_envoy, Faulty(), config=configured(media=media))
+    result = run("--endpoint", "images", *past_a_leak(verdict == "leak"))
     assert named(result, verdict) == [f"images on {api}" for api in ("chat", "responses", "messages")]
     assert result["verdict"] == verdict
 
@@ -56,14 +62,14 @@ def test_schemas(own, shared, flags, found, verdict):
 @pytest.mark.parametrize("leaks", [False, True])
 @pytest.mark.parametrize(("name", "path"), [("batch", "batch"), ("embeddings", "embeddings"), ("scoring", "rerank")])
 def test_batch_embeddings_and_scoring(own, name, path, leaks):
-    result = plain(own, Faulty(lambda job: leaks and job.path.endswith(path)))("--endpoint", name)
+    result = plain(own, Faulty(lambda job: leaks and job.path.endswith(path)))("--endpoint", name, *past_a_leak(leaks))
     assert result["verdict"] == ("leak" if leaks else "isolated")
     assert {name, f"{name}, a prompt of 400 words"} <= set(named(result, result["verdict"]))
 
 
 def test_a_probe_that_could_not_have_hit_is_not_tested(own):
     result = plain(own, Faulty(memory=MemoryTier(capacity=0)))("--endpoint", "embeddings")
-    assert named(result, "not tested") == ["embeddings, a prompt of 400 words", "embeddings"]
+    assert named(result, "not tested") == ["embeddings", "embeddings, a prompt of 400 words"]
     assert (result["verdict"], result["long_prompt_words"]) == ("inconclusive", 0)
 
 

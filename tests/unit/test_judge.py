@@ -130,7 +130,7 @@ def test_whole_audits_of_leaking_systems_with_one_api(leak, counts):
     assert verdicts[Verdict.LEAK] > 45
 
 
-def test_at_a_glance_a_fast_owner_does_not_make_a_hit_look_like_a_miss():
+def test_in_a_quick_probe_a_fast_owner_does_not_make_a_hit_look_like_a_miss():
     assert judge.lead_of_misses(Timings(own=[100], other=[100], never=[500], first=[100]), 0.5) == -1
 
 

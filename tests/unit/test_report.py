@@ -27,6 +27,7 @@ RESULT = Result(
     replicas=["10.0.0.1:8000", "10.0.0.2:8000"],
     long_prompt_words=1200,
     tenants={"A": "key id aaaa", "B": "key id bbbb"},
+    endpoints=["/v1/chat/completions"],
     saltgate_seen=True,
     strict=False,
 )
@@ -50,7 +51,7 @@ def test_the_top_gives_the_verdict_with_its_caveat_and_the_facts_of_the_run():
         "2026-03-04 05:06 UTC",
         "A (key id aaaa) and B (key id bbbb)",
         "sent to 2: 10.0.0.1:8000, 10.0.0.2:8000",
-        "Tested chat Length",
+        "Tested chat Endpoints The prompt cache was probed on /v1/chat/completions. Length",
         "Assumptions That the counts are true.",
     ):
         assert fact in page["top"]

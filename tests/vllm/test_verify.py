@@ -8,7 +8,7 @@ from tests.common import ROOT
 from tests.people import TENANTS
 from tests.site import configured
 from tests.verify import named, verify
-from tests.vllm.engine import real_vllm
+from tests.vllm.engine import FLAGS, real_vllm
 
 BUILD = ROOT / "build"
 
@@ -64,16 +64,26 @@ def test_on_a_default_vllm_only_the_grammar_cache_leaks(audited, vllm_url):
 
 
 def test_a_leak_straight_against_vllm_by_counts_and_by_timing(vllm_url, shorter):
-    result = run("direct", vllm_url, "--endpoint", "chat")
+    result = run("direct", vllm_url, "--endpoint", "chat", "--timing")
     assert len(named(result, "leak")) == len(result["cache"]) == 6
     assert "chat, streamed without usage" in named(result, "leak")
     assert "unsafe endpoints are closed" in named(result, "leak", "exposure")
 
 
-def test_a_leak_through_saltgate_with_a_connector_that_ignores_the_salt(own, connector_url, shorter):
+def test_the_plainest_leak_is_found_by_the_clock_alone_without_the_costly_probes(tmp_path, monkeypatch):
+    """No salt at all, and replies without counts."""
+    monkeypatch.setattr("tests.vllm.engine.FLAGS", [flag for flag in FLAGS if flag != "--enable-prompt-tokens-details"])
+    with real_vllm(tmp_path) as url:
+        result = run("no-counts", url, "--endpoint", "chat", "--replicas", 1)
+    assert [check["counts"] for check in result["cache"]] == [None] * 5
+    assert (len(named(result, "leak")), named(result, "isolated")) == (1, [])
+    assert "the long prompt" in result["gaps"][-1]
+
+
+def test_a_leak_through_saltgate_with_a_connector_that_ignores_the_salt(own, connector_url):
     site = own.open(upstream=connector_url)
     result = run("connector", site.url, "--ca", site.state.ca, "--endpoint", "messages")
-    assert len(named(result, "leak")) == len(result["cache"]) == 5
+    assert len(named(result, "leak")) == len(result["cache"]) == 4
     assert named(result, "leak", "exposure") == []
 
 
