@@ -280,8 +280,8 @@ def test_an_envoy_that_dies_during_the_drain_is_one_line(own):
             up.process.terminate()
             eventually(lambda: not Address("127.0.0.1", httpx.URL(up.url).port).accepts())
             envoy.kill()
+            engine.release.set()
             assert up.process.wait(30) == 1
-        engine.release.set()
     assert "Traceback" not in up.log.read_text()
     assert "Envoy stopped answering during the drain" in up.log.read_text()
 
