@@ -94,8 +94,10 @@ class Gateway(ExitStack):
         addresses = Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock")).for_workers(workers)
         flags += ("--listen", addresses[0], "--workers", workers, "--tenants", self.state.tenants)
         flags += ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
-        for upstream in upstreams:
-            flags += ("--upstream", upstream.url, *(("--upstream-ca", upstream.ca) if upstream.ca else ()))
+        if upstreams:  # the replicas of one cluster
+            flags += ("--upstream", ",".join(str(upstream.url) for upstream in upstreams))
+        if ca := next((upstream.ca for upstream in upstreams if upstream.ca), None):
+            flags += ("--upstream-ca", ca)
         self.sidecar = self.start(
             "sidecar", (*PYTHON, *program, "serve", *flags), _environment(VARIABLE, KEY_VARIABLE) | dict(env or {})
         )

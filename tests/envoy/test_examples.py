@@ -232,7 +232,8 @@ def test_two_models(own):
         assert (response.headers["content-type"], response.headers.get("x-cache-replica")) == ("application/json", None)
     assert site.client.get("/v1/models").status_code == 401
     assert [engine.take() for engine in (site.engine, *replicas)] == [[], [], []]
-    named = [site.post(who=who).headers.get("x-cache-replica") for who in ("nurse", "acme")]
+    small = {"model": "small", "prompt": "x"}
+    named = [site.post(body=small, who=who).headers.get("x-cache-replica") for who in ("nurse", "acme")]
     assert named == [str(site.engine.address), None]
 
 

@@ -317,6 +317,8 @@ def test_up_starts_with_a_replica_down_and_gives_health_the_key(state):
                 verify = ssl.create_default_context(cafile=state / "ca.pem")
                 assert httpx.get(f"{up.url}/healthz", verify=verify, trust_env=False).status_code == 200
                 assert (down in up.log.read_text()) == (down in replicas)
+                mistyped = {"json": {"model": "mistyped"}, "headers": {"x-api-key": key}, "verify": verify}
+                assert httpx.post(f"{up.url}/v1/completions", trust_env=False, **mistyped).status_code == 404
 
 
 def test_up_replaces_a_sidecar_that_hangs(state):
