@@ -25,7 +25,7 @@ def register() -> None:
     with relying_on("modules"):
         from vllm.v1.structured_output import StructuredOutputManager
 
-        from saltgate_vllm import admission, carrying, grammars, public_prompts, vision_chunks
+        from saltgate_vllm import admission, carrying, grammars, public_prompts, sharing, vision_chunks
 
         entries = public_prompts.read_file()
         carrying.install()
@@ -48,6 +48,8 @@ def register() -> None:
             vision_chunks.prove()
         with relying_on("renderer"):
             public_prompts.declare(entries, vllm_config)
+        with relying_on("scheduler"):
+            sharing.install(vllm_config)
 
     StructuredOutputManager.__init__ = start_engine
     _is_registered = True

@@ -1,0 +1,1 @@
+"""How tenants share an engine: dry.py runs on vLLM's scheduler alone, and live.py on a whole vLLM."""
