@@ -1,10 +1,12 @@
 PYTHON ?= python3
+# Tests start Python thousands of times, and vLLM takes half a minute to compile.
+unexport PYTHONDONTWRITEBYTECODE
 BIN := .venv/bin
 OLDEST_ENVOY := 1.36.4
 PYTEST := $(BIN)/pytest -q -n logical --dist worksteal
 PLUGIN_TESTS := VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m pytest -q --confcutdir tests/plugin tests/plugin
 
-.PHONY: test-chart test-plugin run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fleet bench-limits fuzz proto
+.PHONY: test-chart test-plugin run install test lint test-manual test-oldest-envoy test-vllm test-compose test-kubernetes bench bench-fair bench-fleet bench-limits fuzz proto
 
 run: .venv/has-up  ## the gateway with a short demo, on port 8443 or SALTGATE_PORT; UPSTREAM='URL URL' names real vLLM replicas
 	@exec $(BIN)/saltgate up --demo $(if $(UPSTREAM),--upstream '$(UPSTREAM)')
@@ -60,6 +62,10 @@ bench: .venv/has-dev $(if $(LITELLM),.venv-litellm/installed)  ## needs wrk; LIT
 
 bench-fleet: .venv/has-dev .venv-router/installed  ## cache hits on model replicas; TRACE=path and SESSIONS=path add real traces
 	$(BIN)/python -m bench.fleet --router .venv-router/bin/vllm-router $(if $(TRACE),--trace '$(TRACE)') $(if $(SESSIONS),--sessions '$(SESSIONS)')
+
+bench-fair: .venv/has-dev .venv-vllm/installed  ## tenants that share an engine; TRACE=path adds Mooncake's trace
+	PYTHONPATH=vllm-plugin VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/python -m bench.fair.dry $(if $(TRACE),--trace '$(TRACE)')
+	$(BIN)/python -m bench.fair.live
 
 bench-limits: .venv/has-dev  ## costly bodies, crowding, floods, many keys, workers and a soak
 	$(BIN)/python -m bench.limits

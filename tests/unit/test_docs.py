@@ -62,5 +62,5 @@ def test_operations_lists_exactly_the_alerts():
 
 
 def test_the_changelog_names_this_release():
-    assert re.search(r"\n## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == __version__
+    assert re.search(r"\n## (\d\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == __version__
     assert CliRunner().invoke(main, ["--version"]).stdout.split()[-1] == __version__

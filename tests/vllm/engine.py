@@ -1,28 +1,18 @@
-"""A real vLLM on the CPU, from the venv that install.sh makes."""
+"""The real vLLMs that the tests start."""
 
 import json
-import os
 import re
 import shlex
-import signal
 import subprocess
-import sys
-from contextlib import contextmanager
 
 import httpx
 import pytest
 import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
-from extproc.address import Address
-from extproc.local.child import Child, free_port
+from bench.real_vllm import FLAGS, MODEL, VENV, serving, with_plugin
 from tests.common import ROOT
 
-VENV = ROOT / ".venv-vllm"
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# On a CPU without bfloat16 instructions, that type is several times slower than float32.
-FLAGS = ["--dtype", "float32", "--max-model-len", "8192", "--enforce-eager"]
-FLAGS += ["--enable-prefix-caching", "--enable-prompt-tokens-details"]
 ADAPTER, ENGINE_KEY = "acme-lora", "the-engine-key"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 VISION_FLAGS = ["--dtype", "float32", "--max-model-len", "4096", "--enforce-eager", "--skip-mm-profiling"]
@@ -48,23 +38,12 @@ def real_vllm(folder, *flags):
     return _serving(folder, [MODEL, *FLAGS, *_with_tools(folder), *flags], {})
 
 
-def plugin_vllm(folder, public_prompts):
-    """As deploy/compose/vllm.yml starts it. The plugin is installed beside vLLM, so that only this server has it."""
+def plugin_vllm(folder, public_prompts, *more_flags, **more_variables):
+    """With the plugin, as deploy/compose/vllm.yml starts it."""
     flags, variables = recommended()
     (file := folder / "public.yaml").write_text(yaml.dump({"prompts": public_prompts}, sort_keys=False))
-    install(ROOT / "vllm-plugin", "--target", folder / "plugin")
-    variables |= {
-        "VLLM_API_KEY": ENGINE_KEY,
-        "SALTGATE_PUBLIC_PROMPTS": str(file),
-        "PYTHONPATH": str(folder / "plugin"),
-    }
-    return _serving(folder, [MODEL, *FLAGS, *_with_tools(folder), *flags], variables)
-
-
-def install(source, *flags):
-    """What uv says as it installs into vLLM's environment."""
-    command = [sys.executable, "-m", "uv", "pip", "install", "--python", VENV / "bin/python", *flags, source]
-    return subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    variables |= {"VLLM_API_KEY": ENGINE_KEY, "SALTGATE_PUBLIC_PROMPTS": str(file)} | more_variables
+    return _serving(folder, [MODEL, *FLAGS, *_with_tools(folder), *flags, *more_flags], variables | with_plugin(folder))
 
 
 def _with_tools(folder):
@@ -100,26 +79,6 @@ def _require_vllm():
         pytest.fail("vLLM is not installed. Run `make test-vllm`.", pytrace=False)
 
 
-@contextmanager
 def _serving(folder, arguments, variables):
-    """Yields its URL."""
     _require_vllm()
-    env = os.environ | {
-        **variables,
-        "VLLM_CPU_KVCACHE_SPACE": "2",
-        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        "OMP_NUM_THREADS": str(min(os.cpu_count(), 8)),
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "VLLM_NO_USAGE_STATS": "1",
-        "LD_PRELOAD": " ".join(map(str, VENV.glob("lib/libiomp5.so"))),
-    }
-    address = Address("127.0.0.1", free_port())
-    command = [VENV / "bin/vllm", "serve", *arguments, "--host", address.host, "--port", address.port]
-    vllm = Child("vllm", command, env, folder / "vllm.log")
-    try:
-        url = f"http://{address}"
-        vllm.wait_until(lambda: address.accepts() and httpx.get(f"{url}/health", timeout=900).is_success, seconds=900)
-        yield url
-    finally:
-        vllm.stop(signal.SIGTERM, seconds=30)
+    return serving(folder, arguments, variables)

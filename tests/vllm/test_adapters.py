@@ -6,9 +6,10 @@ import time
 import httpx
 import pytest
 
+from bench.real_vllm import MODEL
 from tests.people import TENANTS, bearer
 from tests.site import Site
-from tests.vllm.engine import ADAPTER, MODEL
+from tests.vllm.engine import ADAPTER
 
 OWNER, OTHER = "acme", "globex"
 CHAT = "/v1/chat/completions"

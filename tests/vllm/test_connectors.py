@@ -6,10 +6,10 @@ import subprocess
 
 import pytest
 
+from bench.real_vllm import VENV
 from extproc.isolation.endpoints import ENDPOINTS
 from tests.common import ROOT
 from tests.unit.rules import rewritten
-from tests.vllm.engine import VENV
 
 LMCACHE = ROOT / ".venv-lmcache"
 MESSAGES = [{"role": "user", "content": "Hello"}]

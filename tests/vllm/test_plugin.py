@@ -14,11 +14,12 @@ import psutil
 import pytest
 
 from bench import public_prompts as benchmark
+from bench.real_vllm import MODEL, install
 from extproc.public_prompts import Entry
 from extproc.upstream import Upstream
 from tests.common import ROOT, eventually
 from tests.site import Site, configured
-from tests.vllm.engine import ENGINE_KEY, MODEL, install, plugin_vllm
+from tests.vllm.engine import ENGINE_KEY, plugin_vllm
 from tests.vllm.test_isolation import CHAT, COUNTS
 from tests.vllm.test_vision_flags import USES, closed_object, costly_schema
 

@@ -4,11 +4,12 @@ import json
 
 import pytest
 
+from bench.real_vllm import FLAGS
 from tests.common import ROOT
 from tests.people import TENANTS
 from tests.site import configured
 from tests.verify import named, verify
-from tests.vllm.engine import FLAGS, real_vllm
+from tests.vllm.engine import real_vllm
 
 BUILD = ROOT / "build"
 
