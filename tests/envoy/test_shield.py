@@ -81,9 +81,10 @@ def test_callers_who_share_a_connection_and_a_placeholder_share_no_allowance(tig
 
 
 def test_requests_without_a_key_count_by_their_connection(tight):
+    """They have no body, because Envoy closes a connection whose upload is refused before its end."""
     for client in (tight.new_client(), tight.new_client()):
-        statuses = [status(tight, {"api-key": str(number)}, client=client) for number in range(ALLOWANCE + 1)]
-        assert statuses == [401] * ALLOWANCE + [429]
+        replies = [client.get("/v1/models", headers={"api-key": str(number)}) for number in range(ALLOWANCE + 1)]
+        assert [reply.status_code for reply in replies] == [401] * ALLOWANCE + [429]
         assert tight.post(client=client).status_code == 200
 
 
