@@ -1,4 +1,4 @@
-# Tokens are counted by tenant and model, as `saltgate patch --usage --usage-address 127.0.0.1:9902` sets it up. It needs Envoy 1.40.
+# Tenants' tokens, statuses and waits are counted, as `saltgate patch --usage --usage-address 127.0.0.1:9902` sets it up. It needs Envoy 1.40.
 # Prometheus scrapes http://127.0.0.1:9902/stats/prometheus, which shows every tenant's name and use.
 #
 # Change the places marked EDIT here and in ../certificate.yaml, and run `saltgate check` on the result. This file has only
@@ -125,8 +125,8 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.lua.v3.Lua
                       default_source_code:
                         inline_string: |
-                          -- Notes the model and the token counts as a reply goes by. Envoy's json_to_metadata would hold a whole reply
-                          -- in memory, and fail one that exceeds the buffer. A stream is read as one JSON object after another.
+                          -- Notes a request's tenant, and the model and the token counts as its reply goes by. Envoy's json_to_metadata would
+                          -- hold a whole reply in memory, and fail one that exceeds the buffer. A stream is read as one JSON object after another.
                           -- Only these paths count: deeper in a reply, a client can have fields of the same names echoed.
                           local DETAILS = {cached_tokens = "cached"}
                           local USAGE = {
@@ -144,10 +144,15 @@ static_resources:
                             return escaped
                           end
 
+                          local function note_tenant(handle)
+                            local metadata = handle:streamInfo():dynamicMetadata()
+                            local marker = metadata:get("saltgate")
+                            if marker and marker.tenant then metadata:set("usage", "tenant", label(marker.tenant)) end
+                          end
+
                           local function publish(handle, seen)
                             local metadata = handle:streamInfo():dynamicMetadata()
                             local name = (seen.model or ""):match('"(.*)"') or ""
-                            metadata:set("usage", "tenant", label(metadata:get("saltgate").tenant))
                             metadata:set("usage", "model", label((name:gsub('\\(["\\/])', "%1"))))
                             if not seen.input then return end
                             local function count(field) return tonumber(seen[field] or "") or 0 end
@@ -157,7 +162,12 @@ static_resources:
                             metadata:set("usage", "completion", string.format("%d", count("output")))
                           end
 
+                          function envoy_on_request(handle)
+                            note_tenant(handle)  -- the client may leave before there is a reply
+                          end
+
                           function envoy_on_response(handle)
+                            note_tenant(handle)  -- a request that the sidecar refused never came by
                             -- Only an endpoint that runs the model has a scope. There vLLM names the model; elsewhere it may echo the client.
                             local marker = handle:streamInfo():dynamicMetadata():get("saltgate")
                             if not (marker and marker.scope) or handle:headers():get(":status") ~= "200" then return end
@@ -205,7 +215,7 @@ static_resources:
                         name: envoy.access_loggers.extension_filters.cel
                         typed_config:
                           "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
-                          expression: "'usage' in metadata.filter_metadata"
+                          expression: "'usage' in metadata.filter_metadata && 'model' in metadata.filter_metadata.usage"
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.access_loggers.stats.v3.Config
                       stats_scope: {prefix: saltgate, max_counters: 100000}
@@ -240,6 +250,42 @@ static_resources:
                               - {name: tenant, value_format: "%DYNAMIC_METADATA(usage:tenant)%"}
                               - {name: model, value_format: "%DYNAMIC_METADATA(usage:model)%"}
                           value_format: "%CEL('prompt' in metadata.filter_metadata.usage ? '0' : '1')%"
+                  - name: saltgate.requests
+                    filter:
+                      extension_filter:
+                        name: envoy.access_loggers.extension_filters.cel
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                          expression: "'usage' in metadata.filter_metadata"
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.access_loggers.stats.v3.Config
+                      stats_scope: {prefix: saltgate, max_counters: 100000}
+                      counters:
+                        - stat:
+                            name: requests_total
+                            tags:
+                              - {name: tenant, value_format: "%DYNAMIC_METADATA(usage:tenant)%"}
+                              - {name: status, value_format: "%RESPONSE_CODE%"}
+                          value_fixed: 1
+                  - name: saltgate.first_byte
+                    filter:
+                      extension_filter:
+                        name: envoy.access_loggers.extension_filters.cel
+                        typed_config:
+                          "@type": type.googleapis.com/envoy.extensions.access_loggers.filters.cel.v3.ExpressionFilter
+                          expression: "'usage' in metadata.filter_metadata && 'scope' in metadata.filter_metadata.saltgate && (!has(response.code) || response.code in [0, 200])"
+                    typed_config:
+                      "@type": type.googleapis.com/envoy.extensions.access_loggers.stats.v3.Config
+                      stats_scope: {prefix: saltgate, max_histograms: 5000}
+                      histograms:
+                        - stat:
+                            name: first_byte_milliseconds
+                            tags:
+                              - {name: tenant, value_format: "%DYNAMIC_METADATA(usage:tenant)%"}
+                              - name: stream
+                                value_format: "%CEL('content-type' in response.headers && response.headers['content-type'].startsWith('text/event-stream') ? 'true' : 'false')%"
+                          unit: Milliseconds
+                          value_format: "%COALESCE({\"operators\": [{\"command\": \"COMMON_DURATION\", \"param\": \"DS_RX_BEG:US_RX_BODY_BEG:ms\"}, \"DURATION\"]})%"
     - name: saltgate-metrics
       enable_reuse_port: false
       filter_chains:

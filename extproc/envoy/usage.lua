@@ -1,5 +1,5 @@
--- Notes the model and the token counts as a reply goes by. Envoy's json_to_metadata would hold a whole reply
--- in memory, and fail one that exceeds the buffer. A stream is read as one JSON object after another.
+-- Notes a request's tenant, and the model and the token counts as its reply goes by. Envoy's json_to_metadata would
+-- hold a whole reply in memory, and fail one that exceeds the buffer. A stream is read as one JSON object after another.
 -- Only these paths count: deeper in a reply, a client can have fields of the same names echoed.
 local DETAILS = {cached_tokens = "cached"}
 local USAGE = {
@@ -17,10 +17,15 @@ local function label(name)
   return escaped
 end
 
+local function note_tenant(handle)
+  local metadata = handle:streamInfo():dynamicMetadata()
+  local marker = metadata:get("saltgate")
+  if marker and marker.tenant then metadata:set("usage", "tenant", label(marker.tenant)) end
+end
+
 local function publish(handle, seen)
   local metadata = handle:streamInfo():dynamicMetadata()
   local name = (seen.model or ""):match('"(.*)"') or ""
-  metadata:set("usage", "tenant", label(metadata:get("saltgate").tenant))
   metadata:set("usage", "model", label((name:gsub('\\(["\\/])', "%1"))))
   if not seen.input then return end
   local function count(field) return tonumber(seen[field] or "") or 0 end
@@ -30,7 +35,12 @@ local function publish(handle, seen)
   metadata:set("usage", "completion", string.format("%d", count("output")))
 end
 
+function envoy_on_request(handle)
+  note_tenant(handle)  -- the client may leave before there is a reply
+end
+
 function envoy_on_response(handle)
+  note_tenant(handle)  -- a request that the sidecar refused never came by
   -- Only an endpoint that runs the model has a scope. There vLLM names the model; elsewhere it may echo the client.
   local marker = handle:streamInfo():dynamicMetadata():get("saltgate")
   if not (marker and marker.scope) or handle:headers():get(":status") ~= "200" then return end

@@ -1,4 +1,4 @@
-"""What operators can ask for besides isolation: token counts by tenant, and the caller in the access log.
+"""What operators can ask for besides isolation: each tenant's tokens, statuses and waits, and the caller in the log.
 
 usage.lua reads the counts out of each reply. It stands last, so that it sees a reply before any filter compresses it.
 """
@@ -11,6 +11,7 @@ import yaml
 
 from extproc.address import Address
 from extproc.envoy import shipped
+from extproc.envoy.cel import get
 from extproc.envoy.message import Items, Json, Message
 from extproc.envoy.model.common import Named
 from extproc.envoy.model.filters import Lua
@@ -20,6 +21,7 @@ from extproc.findings import WARNING, Finding, rule
 from extproc.problem import Problem
 
 FILTER = "saltgate.usage"
+_PREFIX = "saltgate"
 _WHO_FIELDS = ("request_id", "tenant", "user", "key", "scope", "model", "replica")
 _WHY_FIELDS = ("details", "upload_ms", "gateway_ms", "first_byte_ms", "attempts")  # why it was refused, or slow
 
@@ -31,8 +33,7 @@ def count_tokens(survey: Survey, scrape_address: Address | None) -> None:
     for manager in _managers(survey):
         _drop_other_versions(manager.http_filters, script)
         manager.http_filters.add(script, -1)
-        _drop_other_versions(manager.access_log, blocks["logger"])
-        manager.access_log.add(blocks["logger"])
+        _set_loggers(manager, blocks["loggers"])
     if scrape_address is None:
         return
     bootstrap = survey.config.bootstrap
@@ -46,6 +47,15 @@ def count_tokens(survey: Survey, scrape_address: Address | None) -> None:
     static.listeners.add(listener)
     _drop_other_versions(static.clusters, blocks["cluster"])
     static.clusters.add(blocks["cluster"])
+
+
+def _set_loggers(manager: Manager, loggers: list[Json]) -> None:
+    """Ours are known by their statistics' prefix, because an operator's own stats logger may have the same name."""
+    for log in manager.access_log:
+        if get(log.data, "typed_config", "stats_scope", "prefix") == _PREFIX and log.data not in loggers:
+            manager.access_log.discard(log)
+    for logger in loggers:
+        manager.access_log.add(logger)
 
 
 def _drop_other_versions(items: Items[Any], ours: Json) -> None:

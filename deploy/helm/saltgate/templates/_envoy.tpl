@@ -133,7 +133,7 @@ Envoy's config. files/ links to the files from which `saltgate patch` takes its 
 {{- define "saltgate.usage" -}}
 {{- $blocks := .root.Files.Get "files/usage.yaml" | fromYaml }}
 {{- $_ := include "saltgate.addFilter" (list . "envoy.filters.http.router" (include "saltgate.lua" (list .root "usage") | fromYaml)) }}
-{{- $_ := set .manager "access_log" (append .manager.access_log $blocks.logger) }}
+{{- $_ := set .manager "access_log" (concat .manager.access_log $blocks.loggers) }}
 {{- $_ := set .host "request_headers_to_remove" (list "accept-encoding") }}
 {{- $_ := set $blocks.listener "address" (dict "socket_address" (dict "address" "0.0.0.0" "port_value" 9902)) }}
 {{- $_ := set .config.static_resources "listeners" (list .listener $blocks.listener) }}
