@@ -40,9 +40,10 @@ test-kubernetes: .venv/has-dev  ## real pods, on a private cluster or on the one
 	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/with-kubernetes $(BIN)/pytest -v -s --timeout 1200 tests/kubernetes
 
 .PHONY: test-rules test-truth examples
-test-rules:  ## deploy/prometheus, with promtool
+test-rules: .venv/has-dev  ## deploy/prometheus with promtool, and deploy/grafana's queries on a real Prometheus
 	.ci/with-promtool promtool check rules --lint-fatal deploy/prometheus/rules.yaml
 	.ci/with-promtool promtool test rules deploy/prometheus/rules_test.yaml
+	.ci/with-promtool $(BIN)/pytest -q tests/dashboard
 
 test-truth: .venv/has-dev  ## check's verdicts against a real Envoy; CONFIGS=number and SEED=number choose the configs
 	TRUTH_CONFIGS=$(or $(CONFIGS),500) TRUTH_SEED=$(or $(SEED),0) $(BIN)/pytest -q -s --timeout 0 tests/envoy/test_check_truth.py

@@ -1,16 +1,18 @@
 {{- if .Values.podMonitor.enabled }}
 {{- $gateway := include "saltgate.gatewayPods" . | fromYaml }}
+{{- /* The rules and the dashboard keep releases apart by this label. */}}
+{{- $relabelings := list (dict "action" "replace" "targetLabel" "deployment" "replacement" (print .Release.Namespace "/" .Release.Name)) }}
 ---
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {{ include "saltgate.metadata" (list . "" (pick .Values.podMonitor "labels")) }}
 spec:
   namespaceSelector: {matchNames: [{{ quote $gateway.namespace }}]}
-  selector: {matchLabels: {{ toJson $gateway.labels }}}
+  selector: {matchLabels: {{ toJson $gateway.labels }} }
   podMetricsEndpoints:
-    - port: saltgate
+    - {port: saltgate, relabelings: {{ toJson $relabelings }} }
     {{- if .Values.usage.enabled }}
-    - {port: usage, path: /stats/prometheus}
+    - {port: usage, path: /stats/prometheus, relabelings: {{ toJson $relabelings }} }
     {{- end }}
 {{- end }}
 {{- if .Values.prometheusRule.enabled }}
