@@ -19,6 +19,7 @@ from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
 from extproc.isolation.identity import KEY_HEADERS, Source
 from extproc.isolation.settings import PREFIX, REHEARSAL_HEADERS, Settings
+from extproc.isolation.tokens import Tokens
 from extproc.problem import Problem
 from extproc.yamltext.reading import copied
 
@@ -87,7 +88,7 @@ def take_out(config: Config) -> settings.Texts:
 def _mirror(production: Settings) -> Json:
     mutations: list[Json] = []
     for header, source in zip(REHEARSAL_HEADERS, (production.tenant, production.user), strict=True):
-        if source and source.kind != "header":
+        if isinstance(source, Source) and source.kind != "header":
             mutations += [{"remove": header}, {"append": {"header": {"key": header, "value": _expression(source)}}}]
     return {"cluster": NAME} | ({"request_headers_mutations": mutations} if mutations else {})
 
@@ -100,8 +101,9 @@ def _expression(source: Source) -> str:
 
 
 def _require_visible_identity(path: RoutePath, production: Settings) -> None:
-    sources = filter(None, (production.tenant, production.user))
-    needed = {source.names[0] for source in sources if source.kind == "header"}
+    if isinstance(production.tenant, Tokens):
+        raise Problem("--shadow can't show who calls with --tenant token. Name the claim as a metadata: source.")
+    needed = {source.names[0] for source in production.envoys_sources if source.kind == "header"}
     needed |= set() if production.tenant else set(KEY_HEADERS)
     for layer in path.final.layers:
         added = [option.header.key for option in layer.request_headers_to_add]

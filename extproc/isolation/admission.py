@@ -59,7 +59,7 @@ def _check_caller(identity: Identity) -> None:
     if identity.is_unwelcome:
         raise Refusal(403, "tenant_unlisted", "This service has no entry for your tenant. Ask its operator.")
     if ":path" in identity.headers:  # vLLM would log it
-        raise Refusal(400, "key_in_url", "The URL holds your API key. Send the key in a header only.")
+        raise Refusal(400, "key_in_url", "The URL holds your API key or token. Send it in a header only.")
 
 
 def _check_body(request: Request, endpoint: Endpoint) -> int | None:

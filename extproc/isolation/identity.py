@@ -1,4 +1,4 @@
-"""Who sent the request: from an API key, or from what Envoy has already verified."""
+"""Who sent the request: from an API key, a token, or what else Envoy has already verified."""
 
 import hashlib
 import math
@@ -14,6 +14,7 @@ from msgspec import Struct
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.scope import Scope
+from extproc.isolation.tokens import Tokens, caller_of, is_token
 
 KEY_ID_LENGTH = 12
 GENERATED_KEY = re.compile(r"sg-[A-Za-z0-9_-]{43}")
@@ -156,17 +157,14 @@ def key_hash(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def identify(request: Request, tenants: Tenants, tenant_source: Source | None, user_source: Source | None) -> Identity:
+def identify(
+    request: Request, tenants: Tenants, tenant_source: Source | Tokens | None, user_source: Source | None
+) -> Identity:
     """Without a `tenant_source` the tenant comes from an API key."""
-    headers: list[str] = []
-    if tenant_source is None:
-        known = _known_keys(request, tenants)
-        digest = _key_in_force(known, tenants)
-        key_id, key = digest[:KEY_ID_LENGTH], tenants.keys[digest]
-        for secret in known.values():
-            headers += _headers_with(secret, request)
+    if not isinstance(tenant_source, Source):
+        key_id, key, headers = _by_credentials(request, tenants, tenant_source)
     elif tenant := tenant_source.read(request):
-        key_id, key = None, Key(tenant)
+        key_id, key, headers = None, Key(tenant), []
     else:
         raise Refusal(401, "no_identity", "These credentials name no tenant. Its id must be one non-empty string.")
 
@@ -191,9 +189,49 @@ def identify(request: Request, tenants: Tenants, tenant_source: Source | None, u
     )
 
 
-def _known_keys(request: Request, tenants: Tenants) -> dict[str, bytes]:
-    """By their hashes. Looking up a hash leaks no timing that helps to guess a key."""
-    known: dict[str, bytes] = {}
+def _by_credentials(request: Request, tenants: Tenants, tokens: Tokens | None) -> tuple[str | None, Key, list[str]]:
+    """The API key's id if there is one, whom the credentials stand for, and the headers that hold them.
+
+    What is neither a known key nor shaped like a token is a placeholder, which SDKs send in their unused header.
+    """
+    takes_keys = tokens is None or tokens.or_api_keys
+    known: dict[str, bytes] = {}  # by their hashes: looking one up leaks no timing that helps to guess a key
+    token = None
+    headers: list[str] = []
+    for value in _credentials(request):
+        if takes_keys and (digest := key_hash(value)) in tenants.keys:
+            known[digest] = value
+        elif tokens and is_token(value):
+            if token not in (None, value):
+                raise Refusal(401, "ambiguous_key", "The headers hold different tokens. Send one.")
+            token = value
+        else:
+            continue
+        headers += _headers_with(value, request)
+
+    if known:
+        digest = _key_in_force(known, tenants)
+        key = tenants.keys[digest]
+        return digest[:KEY_ID_LENGTH], _with_token(key, token, request) if token else key, headers
+    if token:
+        return None, Key(*caller_of(token, request)), headers
+    if tokens is None:
+        raise Refusal(401, "no_key", "No valid API key. Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
+    wanted = "API key or token" if takes_keys else "token"
+    raise Refusal(401, "no_key", f"No valid {wanted}. Send yours after 'Authorization: Bearer', or in 'x-api-key'.")
+
+
+def _with_token(key: Key, token: bytes, request: Request) -> Key:
+    """A key and a token in one request must both be good, and agree. The token names the user if the key doesn't."""
+    tenant, user = caller_of(token, request)
+    keys_user = request.text(key.user_header) if key.user_header else key.user
+    if tenant != key.tenant or keys_user not in (None, user):
+        raise Refusal(401, "ambiguous_key", "The headers hold a key and a token of different callers. Send one.")
+    return key if keys_user else Key(tenant, user, expires=key.expires)
+
+
+def _credentials(request: Request) -> list[bytes]:
+    values = []
     for name in KEY_HEADERS:
         if name not in request.headers:
             continue
@@ -202,14 +240,12 @@ def _known_keys(request: Request, tenants: Tenants) -> dict[str, bytes]:
             raise Refusal(401, "ambiguous_key", f"Send the {name} header once.")
         if name == "authorization":
             value = value[7:].strip() if value[:7].lower() == b"bearer " else b""
-        if value and (digest := key_hash(value)) in tenants.keys:
-            known[digest] = value
-    return known
+        if value:
+            values.append(value)
+    return values
 
 
 def _key_in_force(known: Mapping[str, bytes], tenants: Tenants) -> str:
-    if not known:
-        raise Refusal(401, "no_key", "No valid API key. Send yours as 'Authorization: Bearer KEY' or 'x-api-key: KEY'.")
     if len(known) == 1:
         return next(iter(known))
     keys = [tenants.keys[digest] for digest in known]

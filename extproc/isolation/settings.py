@@ -9,6 +9,7 @@ from extproc.isolation.endpoints import OPENABLE, PRIORITY
 from extproc.isolation.identity import Source
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
+from extproc.isolation.tokens import Tokens
 
 PREFIX = "saltgate-"
 REHEARSAL_HEADERS = ("x-saltgate-tenant", "x-saltgate-user")
@@ -19,6 +20,13 @@ def _deployment(text: str) -> str:
     if "|" in text:
         raise ValueError("may not hold '|'")
     return text
+
+
+def _tenant(text: str) -> Source | Tokens | None:
+    credentials = {word.strip() for word in text.split(",")}
+    if not credentials <= {"api-key", "token"}:
+        return Source.parse(text)
+    return Tokens(or_api_keys="api-key" in credentials) if "token" in credentials else None
 
 
 def _one_of(*words: str) -> Callable[[str], str]:
@@ -57,8 +65,7 @@ class Setting(NamedTuple):
 SETTINGS = {
     "deployment": Setting(_deployment, "The name that all salts are derived under. [default: prod]"),
     "tenant": Setting(
-        lambda text: None if text == "api-key" else Source.parse(text),
-        "Where the tenant comes from: api-key, or a source. [default: api-key]",
+        _tenant, "Where the tenant comes from: api-key, token, both with a comma, or a source. [default: api-key]"
     ),
     "user": Setting(lambda text: None if text == "none" else Source.parse(text), "The source of the user."),
     "scope": Setting(Scope.parse, "none, tenant, user, session or request. [default: tenant]"),
@@ -88,10 +95,14 @@ def parse_setting(name: str, text: str) -> Any:
     return SETTINGS[name].parse(text.strip())
 
 
+def _rehearsed(source: Source, header: str) -> Source:
+    return source if source.kind == "header" else Source("header", (header,))
+
+
 @dataclass(frozen=True, slots=True)
 class Settings:
     deployment: str = "prod"
-    tenant: Source | None = None
+    tenant: Source | Tokens | None = None
     """None stands for api-key."""
     user: Source | None = None
     scope: Scope = Scope.tenant
@@ -108,15 +119,22 @@ class Settings:
         """The fields that these settings drop. With `priority` a client could put itself before other tenants."""
         return self.drop if PRIORITY in self.open else self.drop | {PRIORITY}
 
-    def sources(self) -> tuple[Source | None, Source | None]:
+    @property
+    def reads_credentials(self) -> bool:
+        """Whether the tenant comes from the headers that hold a key or a token."""
+        return not isinstance(self.tenant, Source)
+
+    @property
+    def envoys_sources(self) -> list[Source]:
+        return [source for source in (self.tenant, self.user) if isinstance(source, Source)]
+
+    def sources(self) -> tuple[Source | Tokens | None, Source | None]:
         """Of the tenant and of the user."""
         if not self.shadow:
             return self.tenant, self.user
-        tenant, user = (
-            Source("header", (header,)) if source and source.kind != "header" else source
-            for header, source in zip(REHEARSAL_HEADERS, (self.tenant, self.user), strict=True)
-        )
-        return tenant, user
+        tenant_header, user_header = REHEARSAL_HEADERS
+        tenant = _rehearsed(self.tenant, tenant_header) if isinstance(self.tenant, Source) else self.tenant
+        return tenant, self.user and _rehearsed(self.user, user_header)
 
     def override(self, metadata: Iterable[tuple[str, str]]) -> "Settings":
         """These settings with the saltgate-* entries of `metadata` laid over them."""

@@ -15,6 +15,7 @@ from extproc.envoy.requirements.identity import UNKNOWN_SOURCE
 from extproc.envoy.route_paths import Elsewhere, RoutePath, with_every_override
 from extproc.envoy.survey import Survey
 from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+from extproc.isolation import tokens
 from extproc.isolation.headers import STEERING
 from extproc.isolation.identity import KEY_HEADERS, Source
 
@@ -55,8 +56,12 @@ def _before(path: RoutePath, where: Message, config: Extension, table: effects.T
     does = effects.of(config, table)
     yield from _in_any_place(where, does, config)
     # Only an authenticator may write what saltgate takes an identity from.
-    keys = [] if path.settings.tenant else [Source("header", (name,)) for name in KEY_HEADERS]
-    for source in filter(None, (*keys, path.settings.tenant, path.settings.user)):
+    trusted = path.settings.envoys_sources
+    if path.settings.reads_credentials:
+        trusted += [Source("header", (name,)) for name in KEY_HEADERS]
+    if isinstance(path.settings.tenant, tokens.Tokens):
+        trusted.append(Source("metadata", (tokens.NAMESPACE,)))
+    for source in trusted:
         if source.names[0] in {"header": does.sets, "metadata": does.namespaces}.get(source.kind, ()):
             yield UNKNOWN_SOURCE.at(where, f"This writes {source.names[0]}, which saltgate trusts.")
     for name in filter(_READ_BY_SALTGATE.fullmatch, does.headers):

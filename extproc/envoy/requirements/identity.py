@@ -36,7 +36,7 @@ UNKNOWN_SOURCE = rule(
 
 def sources(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
-        for source in filter(None, (path.settings.tenant, path.settings.user)):
+        for source in path.settings.envoys_sources:
             if source.kind == "header":
                 yield from _header(survey, path, source.names[0])
             else:
@@ -143,7 +143,7 @@ def namespaces(survey: Survey) -> Iterator[Finding]:
     origins: dict[str, set[object]] = defaultdict(set)
     for path in survey.guarded:
         source = path.settings.tenant
-        issuers = [provider.issuer for provider in _providers(path, source)] if source else []
+        issuers = [provider.issuer for provider in _providers(path, source)] if isinstance(source, Source) else []
         known = origins[path.settings.deployment]
         fresh = {(source, issuer) for issuer in issuers or [""]} - known
         known |= fresh
