@@ -27,7 +27,8 @@ from bench.rig import HERE, KEY, OTHER_KEY, Rig, read_config
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
-from extproc.local import listener
+from extproc.envoy.gateway import listener
+from extproc.envoy.gateway.replicas import set_replicas
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 from extproc.upstream import Upstream
@@ -239,7 +240,7 @@ def _dead_replicas() -> None:
         ports, config = [free_port() for _ in range(3)], shipped.new_config()
         engines = [rig._server(f"engine-{port}", [*PYTHON, "-c", _LONG_REPLIES, port], port) for port in ports]
         replicas = [Upstream.parse(f"http://127.0.0.1:{port}") for port in ports]
-        listener.set_replicas(config, config.required_cluster("vllm"), replicas)
+        set_replicas(config, config.required_cluster("vllm"), replicas)
         rig.start_sidecar()
         rig.start_envoy(config, Address("127.0.0.1", free_port()))
         tls = ssl.create_default_context(cafile=rig.state.ca)

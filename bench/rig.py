@@ -19,9 +19,10 @@ import psutil
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config, ConfigFile
+from extproc.envoy.gateway import listener
+from extproc.envoy.gateway.replicas import set_replicas
 from extproc.files import write_atomically
 from extproc.isolation.identity import Key, key_hash
-from extproc.local import listener
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import PYTHON, Gateway, find_envoy
 from extproc.local.state import State
@@ -124,7 +125,7 @@ class Rig(Gateway):
         return child
 
     def _envoy(self, config: Config, upstream: str) -> Self:
-        listener.set_replicas(config, config.required_cluster("vllm"), [Upstream.parse(upstream)])
+        set_replicas(config, config.required_cluster("vllm"), [Upstream.parse(upstream)])
         self.start_envoy(config, Address("127.0.0.1", free_port()))
         self.tls = ssl.create_default_context(cafile=self.state.ca)
         return self

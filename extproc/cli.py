@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from extproc import __version__
-from extproc.commands import check, keys, patch, run, secret, tenants, verify
+from extproc.commands import check, keys, patch, render, run, secret, tenants, verify
 from extproc.problem import Problem
 
 
@@ -32,6 +32,7 @@ class Saltgate(click.Group):
         tenants.tenants_group,
         secret.secret_group,
         verify.verify,
+        render.render,
         check.check,
         patch.patch,
     ],

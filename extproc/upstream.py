@@ -13,14 +13,20 @@ from extproc.address import Address
 from extproc.problem import Problem
 
 
+def system_ca() -> Path:
+    return Path(ssl.get_default_verify_paths().cafile or certifi.where())
+
+
 @dataclass(frozen=True)
 class Upstream:
     url: httpx.URL
     ca: Path | None
     """The authorities that an https upstream is verified against."""
+    server_name: str | None = None
+    """The name in its certificate, where that isn't the URL's host."""
 
     @classmethod
-    def parse(cls, text: str, ca: Path | None = None) -> "Upstream":
+    def parse(cls, text: str, ca: Path | None = None, server_name: str | None = None) -> "Upstream":
         try:
             url = httpx.URL(text)
         except httpx.InvalidURL:
@@ -31,7 +37,7 @@ class Upstream:
             raise ValueError("must look like http://HOST:PORT or https://HOST:PORT, without a path or a password")
         if url.scheme == "http":
             return cls(url, None)
-        return cls(url, (ca or Path(ssl.get_default_verify_paths().cafile or certifi.where())).absolute())
+        return cls(url, (ca or system_ca()).absolute(), server_name)
 
     @property
     def port(self) -> int:
@@ -45,16 +51,30 @@ class Upstream:
     def authority(self) -> str:
         return self.url.netloc.decode()
 
+    @property
+    def tls_name(self) -> str:
+        return self.server_name or self.address.host
+
     def client(self, engine_key: str | None, seconds: float) -> httpx.Client:
         """It follows no redirect and uses no proxy, so vLLM's key goes nowhere else."""
         try:
             verify = ssl.create_default_context(cafile=self.ca) if self.ca else False
         except OSError:
-            raise Problem(f"{self.ca} must hold the PEM certificates of authorities. Check --upstream-ca.") from None
+            raise Problem(
+                f"{self.ca} must hold the PEM certificates of authorities. Check ca or --upstream-ca."
+            ) from None
         headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
         return httpx.Client(
-            base_url=self.url.join("/"), headers=headers, verify=verify, timeout=seconds, trust_env=False
+            base_url=self.url.join("/"),
+            headers=headers,
+            verify=verify,
+            timeout=seconds,
+            trust_env=False,
+            event_hooks={"request": [self._name_the_server]},
         )
+
+    def _name_the_server(self, request: httpx.Request) -> None:
+        request.extensions["sni_hostname"] = self.tls_name
 
     def trouble(self, engine_key: str | None) -> str | None:
         """Why it can't serve, or None if it can."""
@@ -63,7 +83,9 @@ class Upstream:
             with self.client(engine_key, seconds=5) as client:
                 status = client.get(health).status_code
         except (httpx.TransportError, ssl.SSLError) as error:
-            remedy = "Name its CA with --upstream-ca." if "SSL" in repr(error) else "Start it, or correct --upstream."
+            remedy = (
+                "Name its CA with ca or --upstream-ca." if "SSL" in repr(error) else "Start it, or correct its URL."
+            )
             return f"The upstream does not answer at {health}: {error}. {remedy}"
         remedy = "Set VLLM_API_KEY to its key." if status in (401, 403) else "Is it a vLLM that has started?"
         return None if status == 200 else f"The upstream answers {health} with {status}, not 200. {remedy}"

@@ -6,11 +6,13 @@ import yaml
 
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
+from extproc.envoy.gateway import listener
+from extproc.envoy.gateway.render import dump
+from extproc.envoy.gateway.replicas import set_replicas
 from extproc.envoy.patch import Wish, fulfil, mend
 from extproc.envoy.requirements import identity, pinning, settings
 from extproc.envoy.survey import Survey
 from extproc.isolation.settings import parse_setting
-from extproc.local import listener
 from extproc.local.gateway import is_current_envoy
 from tests.common import ROOT
 
@@ -61,7 +63,7 @@ class EnvoyConfig:
         self.cluster(cluster)["type"] = "STATIC"
 
     def set_upstream(self, *upstreams):
-        listener.set_replicas(model := self.model, model.required_cluster(self.cluster("vllm")["name"]), upstreams)
+        set_replicas(model := self.model, model.required_cluster(self.cluster("vllm")["name"]), upstreams)
 
     def set_settings(self, texts):
         """With what the identity and the path prefix need, as `up` writes them, and no more."""
@@ -74,7 +76,7 @@ class EnvoyConfig:
         listener.shrink_buffers(self.model)
 
     def dump(self):
-        return listener.dump(self.model)
+        return dump(self.model)
 
 
 def of_0_2_0():

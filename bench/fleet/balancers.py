@@ -12,8 +12,8 @@ import httpx
 from bench.fleet.workloads import TENANTS
 from bench.rig import HERE, Rig, unlimited_config
 from extproc.address import Address
+from extproc.envoy.gateway.replicas import set_replicas
 from extproc.isolation.identity import Key
-from extproc.local import listener
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 from extproc.tenants import keys
@@ -52,7 +52,7 @@ class Fleet(Rig):
         for tenant in TENANTS:
             keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
         upstreams = [Upstream.parse(f"http://{HOST}:{port}") for port in self.ports]
-        listener.set_replicas(config, cluster := config.required_cluster("vllm"), upstreams)
+        set_replicas(config, cluster := config.required_cluster("vllm"), upstreams)
         if round_robin:
             cluster.lb_policy = "ROUND_ROBIN"
         if balance_factor:

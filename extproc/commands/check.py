@@ -1,6 +1,7 @@
 """`saltgate check`."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +14,11 @@ from extproc import __version__
 from extproc.commands.options import Judging, extra, option, printable, read_config
 
 if TYPE_CHECKING:
+    from extproc.envoy.config import Config
     from extproc.findings import Finding
 
 _NEVER_SEEN = ("the network", "the flags of `saltgate serve`", "vLLM's version")
+_ENVOYS_RESOURCES = re.compile(r"(static|dynamic)(_r|R)esources\W*:")
 
 
 @click.command(cls=Judging)
@@ -37,7 +40,8 @@ def check(
 ) -> None:
     """Say whether an Envoy config is shown to keep tenants apart. Exits 0 if it is sound, else 1.
 
-    ENVOY_CONFIG is a bootstrap, a ConfigMap, or a dump from Envoy, egctl or istioctl. - is standard input.
+    ENVOY_CONFIG is a gateway.yaml, a bootstrap, manifests with either in a ConfigMap, or a dump from Envoy, egctl or
+    istioctl. - is standard input.
     """
     with extra("check"):
         import envoy_data_plane  # noqa: F401 (it is loaded late, and its lack must not pass for a verdict)
@@ -46,7 +50,6 @@ def check(
     from extproc.engine import connector, flags
     from extproc.engine.command import Command
     from extproc.envoy.check import check as check_envoy
-    from extproc.envoy.config import ConfigFile
     from extproc.envoy.survey import Survey
     from extproc.findings import in_order, is_sound
 
@@ -60,7 +63,7 @@ def check(
             connectors += flags.connectors(vllm)
             findings += flags.check(vllm)
     content, name = read_config(str(envoy_config))
-    surveys = [Survey(config, clusters) for config in ConfigFile(content, name).configs]
+    surveys = [Survey(config, clusters) for config in _configs(content, name)]
     for survey in surveys:
         findings += check_envoy(survey.config, clusters)
         findings += [finding for kv in connectors for finding in connector.check(kv, survey.guarded)]
@@ -79,6 +82,20 @@ def check(
         lines += [f"{name} is {f'sound{proviso}' if sound else 'not shown to be sound'}."]
         click.echo("\n".join(map(printable, lines)))
     sys.exit(0 if sound else 1)
+
+
+def _configs(content: bytes, name: str) -> list["Config"]:
+    """Those that the content holds, and those that it describes. A finding's line is one that `render` prints."""
+    from extproc.envoy.config import ConfigFile
+    from extproc.envoy.gateway import reading
+    from extproc.envoy.gateway.render import Host, dump, render
+
+    configs = []
+    for label, description in reading.find(content, name).items():
+        configs += ConfigFile(dump(render(description, Host())), f"{label}, rendered").configs
+    if not configs or _ENVOYS_RESOURCES.search(content.decode(json.detect_encoding(content))):
+        configs += ConfigFile(content, name).configs
+    return configs
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from extproc.yamltext.reading import MAX_FILE_BYTES
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
 FILE = click.Path(path_type=Path, exists=True, dir_okay=False, resolve_path=True)
+GATEWAY_FILE = click.Path(path_type=Path, exists=True, dir_okay=False)  # a link stays: paths in it start beside it
 
 
 class Parsed(click.ParamType):  # type: ignore[type-arg]

@@ -6,12 +6,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
+from click.core import ParameterSource
+from msgspec.structs import replace
 
 from extproc.address import Address
-from extproc.commands.options import FILE, PATH, Parsed, extra, given_settings, option, setting_options
+from extproc.commands.options import FILE, GATEWAY_FILE, PATH, Parsed, extra, given_settings, option, setting_options
 from extproc.isolation.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
+    from extproc.envoy.gateway.description import Description
     from extproc.upstream import Upstream
 
 workers_option = option(
@@ -36,7 +39,13 @@ def _socket_mode(text: str) -> int:
     return int(text, 8)
 
 
+def _is_given(name: str) -> bool:
+    """Whether a flag or its variable has set the parameter."""
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+
+
 @click.command()
+@option("--config", type=GATEWAY_FILE, help="A gateway.yaml, from which it takes upstreams, pools and sidecar.")
 @option(
     "--listen",
     type=Parsed(Address.parse),
@@ -78,6 +87,7 @@ def _socket_mode(text: str) -> int:
 @by_tenant_option
 @setting_options
 def serve(
+    config: Path | None,
     listen: Address,
     socket_mode: int | None,
     tls_cert: Path | None,
@@ -97,6 +107,13 @@ def serve(
     from extproc.sidecar import secret, supervisor
     from extproc.sidecar.config import Config, TlsFiles
 
+    clusters = _clusters(upstream, upstream_ca)
+    if config:
+        description = _described_for_sidecar(config, listen, workers)
+        clusters = [group.replicas() for group in description.clusters.values()]
+        listen, workers = description.sidecar.address, description.sidecar.workers
+        admin = admin or description.sidecar.admin_address
+        metrics_by_tenant = metrics_by_tenant or description.sidecar.metrics_by_tenant
     tls = TlsFiles(tls_cert, tls_key, tls_client_ca) if tls_cert and tls_key and tls_client_ca else None
     if not tls and (tls_cert or tls_key or tls_client_ca):
         raise click.UsageError("--tls-cert, --tls-key and --tls-client-ca go together.")
@@ -120,8 +137,27 @@ def serve(
             socket_mode,
             tls,
         ),
-        _clusters(upstream, upstream_ca),
+        clusters,
     )
+
+
+def _described_for_sidecar(path: Path, listen: Address, workers: int) -> "Description":
+    """Envoy's config comes from the same file, so no flag may change what the two must agree on."""
+    from extproc.envoy.gateway.reading import load
+
+    description = load(path)
+    if not description.upstreams:
+        raise click.UsageError(f"{path}: upstreams must name at least one vLLM.")
+    conflicts = {
+        "--upstream": _is_given("upstream"),
+        "--upstream-ca": _is_given("upstream_ca"),
+        "--listen": _is_given("listen") and listen != description.sidecar.address,
+        "--workers": _is_given("workers") and workers != description.sidecar.workers,
+    }
+    for flag, conflicts_with_file in conflicts.items():
+        if conflicts_with_file:
+            raise click.UsageError(f"{flag}, or its variable, says what Envoy takes from {path}. Say it only there.")
+    return description
 
 
 def _clusters(urls: tuple[str, ...], ca: Path | None) -> list[list["Upstream"]]:
@@ -153,6 +189,7 @@ def init(state: Path, demo: bool, tls_dir: Path | None, names: tuple[str, ...]) 
 
 
 @click.command()
+@option("--config", type=GATEWAY_FILE, help="A gateway.yaml. A flag overrides it.")
 @option(
     "--upstream",
     metavar="URL",
@@ -179,6 +216,7 @@ def init(state: Path, demo: bool, tls_dir: Path | None, names: tuple[str, ...]) 
 )
 @setting_options
 def up(
+    config: Path | None,
     upstream: tuple[str, ...],
     upstream_ca: Path | None,
     host: str,
@@ -196,18 +234,39 @@ def up(
 ) -> None:
     """Run Envoy and the sidecar on this host. The settings' flags are written into the listener."""
     with extra("up"):
+        from extproc.envoy.gateway.description import Description, Sidecar, Tls, Usage
+        from extproc.envoy.gateway.reading import load
         from extproc.local import up as local
         from extproc.local.state import State
 
     if bool(cert) != bool(key):
         raise click.UsageError("--cert and --key go together.")
-    replicas = [replica for group in _clusters(upstream, upstream_ca) for replica in group]
-    pair = (cert, key) if cert and key else None
-    where, settings = Address(host, port), given_settings(flags)
-    scrape = usage_address if usage else None
-    local.up(
-        local.Options(where, State(state), replicas, pair, settings, demo, workers, admin, metrics_by_tenant, scrape)
+    file = load(config) if config else Description()
+    urls = tuple(str(replica.url) for group in _clusters(upstream, upstream_ca) for replica in group) or file.upstreams
+    address = Address(
+        host if _is_given("host") else file.address.host, port if _is_given("port") else file.address.port
     )
+    counts_usage = usage if _is_given("usage") else file.usage.enabled
+    usage_listen = str(usage_address) if _is_given("usage_address") else file.usage.listen
+    try:
+        description = replace(
+            file,
+            listen=str(address),
+            tls=Tls(str(cert), str(key)) if cert else file.tls,
+            settings=file.settings | given_settings(flags),
+            upstreams=urls,
+            ca=str(upstream_ca) if upstream_ca and urls else file.ca,
+            usage=Usage(True, usage_listen) if counts_usage else Usage(),
+            sidecar=Sidecar(
+                file.sidecar.listen,
+                workers if _is_given("workers") else file.sidecar.workers,
+                str(admin) if admin else file.sidecar.admin,
+                metrics_by_tenant if _is_given("metrics_by_tenant") else file.sidecar.metrics_by_tenant,
+            ),
+        )
+    except ValueError as error:
+        raise click.UsageError(f"With these flags, {error}.") from None
+    local.up(local.Options(description, State(state), demo))
 
 
 @click.command("stand-in")

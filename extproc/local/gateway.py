@@ -18,18 +18,21 @@ import httpx
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
+from extproc.envoy.gateway import listener
+from extproc.envoy.gateway.description import Description, Tls
+from extproc.envoy.gateway.render import Host, dump, render
 from extproc.envoy.requirements import sidecar
 from extproc.files import write_atomically
-from extproc.local import listener
 from extproc.local.child import Child, free_port
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
 from extproc.problem import Problem
 from extproc.sidecar.secret import KEY_VARIABLE, VARIABLE, load_engine_key
-from extproc.upstream import Upstream
+from extproc.upstream import Upstream, system_ca
 
 # -P keeps the current folder off the module path.
 PYTHON = (sys.executable, "-P")
+_EVERYWHERE = ("0.0.0.0", "::")
 _CLOSING_SECONDS = 1  # for so long a draining Envoy still takes new connections
 _SILENT_SECONDS = 6  # longer than the Python SDKs keep an idle connection
 
@@ -82,6 +85,11 @@ class Gateway(ExitStack):
         self.stand_in.wait_until(address.accepts)
         return Upstream.parse(f"http://{address}")
 
+    @property
+    def next_sidecar(self) -> Address:
+        """Where the first worker of the next sidecar will listen."""
+        return Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock"))
+
     def start_sidecar(
         self,
         *flags: object,
@@ -91,7 +99,7 @@ class Gateway(ExitStack):
         program: Sequence[object] = ("-m", "extproc"),
     ) -> Child:
         """Each call adds a replica."""
-        addresses = Address(str(self.sockets / f"sidecar-{len(self.sidecar_addresses)}.sock")).for_workers(workers)
+        addresses = self.next_sidecar.for_workers(workers)
         flags += ("--listen", addresses[0], "--workers", workers, "--tenants", self.state.tenants)
         flags += ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
         if upstreams:  # the replicas of one cluster
@@ -105,23 +113,47 @@ class Gateway(ExitStack):
         self.sidecar_addresses += addresses
         return self.sidecar
 
+    def start_described(self, description: Description) -> None:
+        """Starts Envoy as the description says. The sidecar must be running."""
+        address, tls = description.address, description.tls
+        if tls:
+            self._follow_certificate(address, (Path(tls.cert), Path(tls.key)) if isinstance(tls, Tls) else None)
+        host = Host(
+            admin=self.admin_address,
+            certificate_file=self.certificate.source if tls else None,
+            system_ca=system_ca(),
+            has_current_envoy=is_current_envoy(),
+            may_have_other_gateways=True,
+        )
+        self._launch(render(description, host), "https" if tls else "http", address)
+        for name, group in description.clusters.items():
+            if group is not description or not description.picker:
+                self.await_replicas(group.replicas(), cluster=name)
+
     def start_envoy(self, config: Config, address: Address, pair: tuple[Path, Path] | None = None) -> None:
-        """`pair` is a certificate and its key. Without one, the state folder's CA issues them."""
-        everywhere = address.host in ("0.0.0.0", "::")
-        if pair is None:
-            pair = (self.state.issue_server_certificate([socket.gethostname() if everywhere else address.host]),) * 2
-        admin = self.admin_address
-        self.certificate = Certificate(*pair, self.sockets / "certificate.json")
-        listener.set_admin(config, admin)
+        """Starts Envoy with any config, such as one of the examples, after fitting it to this host."""
+        self._follow_certificate(address, pair)
+        listener.set_admin(config, self.admin_address)
         listener.listen(config, address, self.certificate.source)
+        listener.keep_port(config)
         if cluster := config.cluster(shipped.SIDECAR.name):
             sidecar.point(cluster, self.sidecar_addresses)
+        self._launch(config, "https", address)
+
+    def _follow_certificate(self, address: Address, pair: tuple[Path, Path] | None) -> None:
+        """`pair` is a certificate and its key. Without one, the state folder's CA issues them."""
+        if pair is None:
+            name = socket.gethostname() if address.host in _EVERYWHERE else address.host
+            pair = (self.state.issue_server_certificate([name]),) * 2
+        self.certificate = Certificate(*pair, self.sockets / "certificate.json")
+
+    def _launch(self, config: Config, scheme: str, address: Address) -> None:
         own_copy = self.sockets / "envoy.yaml"
         for path in (self.state.envoy_config, own_copy):
-            write_atomically(path, listener.dump(config))
+            write_atomically(path, dump(config))
 
-        self.url = f"https://{Address('localhost', address.port) if everywhere else address}"
-        self.admin = httpx.Client(transport=httpx.HTTPTransport(uds=admin.host), base_url="http://envoy")
+        self.url = f"{scheme}://{Address('localhost', address.port) if address.host in _EVERYWHERE else address}"
+        self.admin = httpx.Client(transport=httpx.HTTPTransport(uds=self.admin_address.host), base_url="http://envoy")
         self.callback(self.admin.close)
         quiet = ("--log-level", "error", "--file-flush-interval-msec", 200)
         draining = ("--drain-strategy", "immediate", "--drain-time-s", _CLOSING_SECONDS)
@@ -154,13 +186,13 @@ class Gateway(ExitStack):
         except httpx.TransportError:  # Envoy is busy or gone, which says nothing against the sidecar
             return True
 
-    def await_replicas(self, upstreams: Sequence[Upstream], seconds: float = 5) -> None:
+    def await_replicas(self, upstreams: Sequence[Upstream], seconds: float = 5, cluster: str = "vllm") -> None:
         """Envoy is ready as soon as one name resolves. Conversations move until the others have joined."""
         lines = [f"::hostname::{upstream.authority}\n" for upstream in upstreams]
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             hosts = self.admin.get("/clusters").text
-            clusters = set(re.findall(r"^(vllm|vllm-pinned)::", hosts, re.MULTILINE))
+            clusters = set(re.findall(rf"^({cluster}|{cluster}-pinned)::", hosts, re.MULTILINE))
             rows = (rf"^{name}::.*{re.escape(line)}" for name in clusters for line in lines)
             if all(re.search(row, hosts, re.MULTILINE) for row in rows) and "/pending_active_hc" not in hosts:
                 return

@@ -1,10 +1,11 @@
 """Hands Envoy its certificate, and hands it over again when the files change."""
 
-import json
 import ssl
 from contextlib import suppress
 from pathlib import Path
 
+from extproc.envoy.gateway.description import Tls
+from extproc.envoy.gateway.listener import certificate_file
 from extproc.files import write_atomically
 from extproc.problem import Problem
 
@@ -14,6 +15,13 @@ def require_pair(certificate: Path, key: Path) -> None:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
     except OSError:
         raise Problem(f"{certificate} and {key} must be a PEM certificate and its unencrypted key.") from None
+
+
+def require_authorities(ca: Path, field: str) -> None:
+    try:
+        ssl.create_default_context(cafile=ca)
+    except OSError:
+        raise Problem(f"{ca} must hold the PEM certificates of authorities. Check {field}.") from None
 
 
 class Certificate:
@@ -34,12 +42,5 @@ class Certificate:
         if contents == self._seen:
             return
         require_pair(*self.pair)
-        files = {
-            "certificate_chain": {"filename": str(self.pair[0])},
-            "private_key": {"filename": str(self.pair[1])},
-            "watched_directory": {"path": str(self.source.parent)},
-        }
-        kind = "type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.Secret"
-        secret = {"@type": kind, "name": "certificate", "tls_certificate": files}
-        write_atomically(self.source, json.dumps({"resources": [secret]}).encode())
+        write_atomically(self.source, certificate_file(Tls(*map(str, self.pair)), watched=self.source.parent))
         self._seen = contents

@@ -6,22 +6,21 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import msgspec
+from msgspec.structs import replace
 
 from extproc.address import Address
-from extproc.envoy import shipped
-from extproc.envoy.config import Config
-from extproc.envoy.patch import Wish, fulfil
-from extproc.isolation.endpoints import STORED_RESPONSES
-from extproc.isolation.settings import PREFIX, Settings, parse_setting
-from extproc.local import demo, listener
+from extproc.envoy.gateway.description import Description, Tls
+from extproc.files import write_atomically
+from extproc.local import demo
 from extproc.local.gateway import Gateway, find_envoy, is_current_envoy
-from extproc.local.renewal import require_pair
+from extproc.local.renewal import require_authorities, require_pair
 from extproc.local.state import DEMO_TENANTS, State
 from extproc.problem import Problem
 from extproc.sidecar.log import log
@@ -32,16 +31,9 @@ from extproc.upstream import Upstream
 
 @dataclass(frozen=True)
 class Options:
-    address: Address
+    description: Description
     state: State
-    upstreams: Sequence[Upstream]
-    pair: tuple[Path, Path] | None
-    settings: Mapping[str, str]
     demo: bool
-    workers: int
-    admin: Address | None
-    metrics_by_tenant: bool
-    usage: Address | None
 
 
 class _Stop(BaseException):
@@ -68,9 +60,9 @@ def up(options: Options) -> None:
     with Gateway(options.state, children_ignore_sigterm=True) as gateway:
         serving = False
         try:
-            _start(gateway, options)
+            running = _start(gateway, options)
             serving = True
-            _watch(gateway, options)
+            _watch(gateway, options, running)
         except _Stop as stop:
             if stop.signum == signal.SIGTERM and serving:
                 _drain(gateway)
@@ -85,17 +77,25 @@ def _drain(gateway: Gateway) -> None:
 
 def _check(options: Options) -> None:
     """What can go wrong is found here, and said in one line, before any process starts."""
+    description = options.description
     find_envoy()
-    options.address.require_free("--port")
-    if options.admin:
-        options.admin.require_free("--admin")
-    if options.usage:
+    if description.sidecar.listen:
+        raise Problem("sidecar.listen has no effect under `up`, which gives the sidecar a private socket. Remove it.")
+    if options.demo and not description.takes_keys:
+        raise Problem("--demo sends API keys, so it needs apiKeys: true.")
+    description.address.require_free("--port or listen")
+    if admin := description.sidecar.admin_address:
+        admin.require_free("--admin or sidecar.admin")
+    if usage := description.usage.address:
         if not is_current_envoy():
-            raise Problem(f"--usage needs Envoy 1.40 or later, and {find_envoy()} is older.")
-        options.usage.require_free("--usage-address")
-    if options.pair:
-        require_pair(*options.pair)
-    _require_a_replica(options.upstreams)
+            raise Problem(f"--usage needs Envoy 1.40 or later, as does usage.enabled, and {find_envoy()} is older.")
+        usage.require_free("--usage-address or usage.listen")
+    if isinstance(description.tls, Tls):
+        require_pair(Path(description.tls.cert), Path(description.tls.key))
+    for issuer in description.jwt:
+        if issuer.ca:
+            require_authorities(Path(issuer.ca), "jwt's ca")
+    _require_a_replica([replica for group in description.clusters.values() for replica in group.replicas()])
     options.state.prepare()
     load_secret(options.state.secret_file)
     tenants_file.load(options.state.tenants)
@@ -112,56 +112,72 @@ def _require_a_replica(upstreams: Sequence[Upstream]) -> None:
         log("warning", "replica_down", message=trouble)
 
 
-def _start(gateway: Gateway, options: Options) -> None:
-    state = options.state
-    demo_keys = {tenant: state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
-    stores = STORED_RESPONSES in Settings().override((PREFIX + k, v) for k, v in options.settings.items()).open
-    upstreams = options.upstreams or [gateway.start_stand_in(*["--store-responses"] * stores)]
-    flags = [
-        *(("--admin", options.admin) if options.admin else ()),
-        *["--metrics-by-tenant"] * options.metrics_by_tenant,
-    ]
-    gateway.start_sidecar(*flags, workers=options.workers, upstreams=upstreams)
-    config = render(upstreams, options.settings, gateway.admin_address, options.usage and _numeric(options.usage))
-    gateway.start_envoy(config, _numeric(options.address), options.pair)
-    gateway.await_replicas(upstreams)
+def _start(gateway: Gateway, options: Options) -> Description:
+    """Gives the description as it runs."""
+    demo_keys = {tenant: options.state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
+    description = _for_this_host(options.description, gateway)
+    sidecar_file = _write_sidecar_file(gateway, description)
+    gateway.start_sidecar("--config", sidecar_file, workers=description.sidecar.workers)
+    gateway.start_described(description)
+    _report(gateway, options, demo_keys)
+    return description
 
-    urls = ", ".join(str(upstream.url) for upstream in options.upstreams)
-    engine = urls or "the stand-in engine (no model: its replies are canned)"
+
+def _for_this_host(description: Description, gateway: Gateway) -> Description:
+    """Fills in what `up` decides: the sidecar's socket, numeric addresses and, without upstreams, the stand-in."""
+    if not description.upstreams:
+        stand_in = gateway.start_stand_in(*["--store-responses"] * description.stores_responses)
+        description = replace(description, upstreams=(str(stand_in.url),))
+    if usage := description.usage.address:
+        description = replace(description, usage=replace(description.usage, listen=_numeric(usage)))
+    sidecar = replace(description.sidecar, listen=str(gateway.next_sidecar))
+    return replace(description, listen=_numeric(description.address), sidecar=sidecar)
+
+
+def _numeric(address: Address) -> str:
+    """Envoy binds no names."""
+    return str(Address(str(socket.getaddrinfo(address.host, None, address.family)[0][4][0]), address.port))
+
+
+def _write_sidecar_file(gateway: Gateway, description: Description) -> Path:
+    """The sidecar's part of the description, with the flags laid over it."""
+    part = Description(
+        upstreams=description.upstreams,
+        ca=description.ca,
+        server_name=description.server_name,
+        pools=description.pools,
+        sidecar=description.sidecar,
+    )
+    path = gateway.sockets / "gateway.yaml"
+    write_atomically(path, msgspec.yaml.encode(part))
+    return path
+
+
+def _report(gateway: Gateway, options: Options, demo_keys: dict[str, Path]) -> None:
+    description, state = options.description, options.state
+    own_ca = state.ca if description.tls is True else None
+    engine = ", ".join(description.upstreams) or "the stand-in engine (no model: its replies are canned)"
     _say(f"saltgate is serving {gateway.url} in front of {engine}")
-    if not options.pair:
-        _say(f"  CA certificate: {state.ca}")
+    for pool in description.pools:
+        _say(f"  Pool {pool.name}: {', '.join(pool.models)} on {', '.join(pool.upstreams)}")
+    if own_ca:
+        _say(f"  CA certificate: {own_ca}")
     command = "saltgate" if shutil.which("saltgate") else str(Path(sys.executable).with_name("saltgate"))
-    _say(f"  New key:        {shlex.quote(command)} keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
-    if options.usage:
-        _say(f"  Token counts:   http://{options.usage}/stats/prometheus")
-    if any(":" in options.settings.get(name, "") for name in ("tenant", "user")):
+    if description.takes_keys:
+        _say(f"  New key:        {shlex.quote(command)} keys add TENANT --tenants {shlex.quote(str(state.tenants))}")
+    if usage := description.usage.address:
+        _say(f"  Token counts:   http://{usage}/stats/prometheus")
+    for number, issuer in enumerate(description.jwt):
+        if 0 in gateway.stats(rf"^cluster\.issuer-{number}-probe\.membership_healthy$").values():
+            _say(f"  Not ready:      there are no keys at {issuer.jwks_uri!r} yet. Check jwksUri and its ca.")
+    if any(":" in description.settings.get(name, "") for name in ("tenant", "user")):
         _say("  This listener authenticates nobody, so its identity sources stay empty: see envoy/examples/.")
     if demo_keys:
-        prefix = options.settings.get("path-prefix", "none").removeprefix("none").rstrip("/")
-        _say(demo.run(gateway.url + prefix, None if options.pair else state.ca, demo_keys))
+        _say(demo.run(gateway.url + description.path_prefix, own_ca, demo_keys))
 
 
-def render(upstreams: Sequence[Upstream], settings: Mapping[str, str], admin: Address, usage: Address | None) -> Config:
-    """envoy/envoy.yaml with these replicas, and with all that the settings then require."""
-    config = shipped.new_config()
-    listener.set_admin(config, admin)
-    if is_current_envoy():
-        listener.shrink_buffers(config)
-    if prefix := parse_setting("path-prefix", settings.get("path-prefix", "none")):
-        listener.serve_under(config, prefix)
-    listener.set_replicas(config, config.required_cluster(shipped.ENGINE.name), upstreams)
-    fulfil(config, Wish([shipped.ENGINE.name], settings=settings, counts_usage=bool(usage), usage_address=usage))
-    return config
-
-
-def _numeric(address: Address) -> Address:
-    """Envoy binds no names."""
-    return Address(str(socket.getaddrinfo(address.host, None, address.family)[0][4][0]), address.port)
-
-
-def _watch(gateway: Gateway, options: Options) -> None:
-    essential = [gateway.envoy, *([] if options.upstreams else [gateway.stand_in])]
+def _watch(gateway: Gateway, options: Options, running: Description) -> None:
+    essential = [gateway.envoy, *([] if options.description.upstreams else [gateway.stand_in])]
     last_served = time.monotonic()
     while True:
         for child in essential:
@@ -173,10 +189,11 @@ def _watch(gateway: Gateway, options: Options) -> None:
             gateway.sidecar.kill()
         if not gateway.sidecar.running:
             log("error", "sidecar_restarted", status=gateway.sidecar.process.returncode)
+            _write_sidecar_file(gateway, running)  # hosts clear old temporary files away
             gateway.sidecar.start()
             last_served = time.monotonic() + _START_SECONDS
             time.sleep(1)  # one that can't start must not spin
-        if options.pair:
+        if isinstance(running.tls, Tls):
             gateway.certificate.refresh()
         time.sleep(0.25)
 

@@ -188,6 +188,25 @@ def test_scaled_replicas_are_found_by_dns_and_each_conversation_keeps_to_one(dep
     docker("compose", "up", "--detach", "--no-recreate", "--scale", "vllm=1")
 
 
+def test_a_gateway_file_takes_the_place_of_the_shipped_config(deployment, tmp_path, monkeypatch):
+    described = ("compose", "-f", "docker-compose.yml", "-f", "deploy/compose/described.yml")
+    (folder := tmp_path / "gateway").mkdir()
+    text = (ROOT / "deploy/compose/gateway/gateway.yaml").read_text()
+    (folder / "gateway.yaml").write_text(text.replace("scope: tenant", "scope: request") + "sidecar: {workers: 2}\n")
+    folder.chmod(0o755)
+    (folder / "gateway.yaml").chmod(0o644)
+    monkeypatch.setitem(ENV, "GATEWAY", str(folder))
+    try:
+        docker(*described, "up", "--detach")
+        deployment.wait_for(200)
+        for _ in range(4):
+            response = deployment.client.post("/v1/completions", json={"prompt": "x"}, headers=deployment.headers("a"))
+            assert (response.status_code, response.headers["x-cache-scope"]) == (200, "request")
+    finally:
+        docker(*described, "rm", "--stop", "--force", "render", "sidecar", "envoy")
+        docker("compose", "up", "--detach")
+
+
 WITH_VLLM = ("compose", "-f", "docker-compose.yml", "-f", "deploy/compose/vllm.yml")
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 from extproc.address import Address
-from extproc.local import listener
+from extproc.envoy.gateway import listener
+from extproc.envoy.gateway.render import dump
 from extproc.local.child import free_port
 from extproc.local.gateway import find_envoy
 from tests.common import ROOT, eventually
@@ -29,7 +30,7 @@ def start_script(site):
     site.open().envoy.stop()
     config, admin = site.config.model, Address("127.0.0.1", free_port())
     listener.set_admin(config, admin)
-    (path := site.logs / "envoy.yaml").write_bytes(listener.dump(config))
+    (path := site.logs / "envoy.yaml").write_bytes(dump(config))
     programs = f"{Path(find_envoy()).parent}:{os.environ['PATH']}"
     env = os.environ | {"ENVOY_CONFIG": str(path), "ADMIN_PORT": str(admin.port), "PATH": programs}
     script = site.start("script", ("bash", ROOT / "envoy/run-envoy.sh"), env)

@@ -9,8 +9,9 @@ import pytest
 from aiohttp import web
 
 from extproc.address import Address
+from extproc.envoy.gateway import listener
 from extproc.files import write_atomically
-from extproc.local import certs, listener
+from extproc.local import certs
 from extproc.local.child import free_port
 from tests.common import ROOT, eventually, salt_of
 from tests.configs import EnvoyConfig, fit_to_envoy

@@ -5,10 +5,9 @@ import json
 import pytest
 
 from extproc.address import Address
+from extproc.envoy.gateway.description import Description, Usage
+from extproc.envoy.gateway.render import Host, dump, render
 from extproc.isolation.affinity import HEADER
-from extproc.local import listener
-from extproc.local.up import render
-from extproc.upstream import Upstream
 from tests.check import after, before, both, cluster, config_on, named, rules, rules_of, start
 from tests.common import ROOT
 from tests.configs import EnvoyConfig, of_0_2_0
@@ -349,10 +348,10 @@ def test_a_config_gets_exactly_its_findings(case):
 
 @pytest.mark.parametrize("prefix", ["none", "/llm"])
 def test_what_up_renders_with_all_its_options_is_sound(prefix):
-    replicas = [Upstream.parse(f"http://127.0.0.1:{port}") for port in (8000, 8001)]
+    replicas = ("http://127.0.0.1:8000", "http://127.0.0.1:8001")
     settings = {"path-prefix": prefix, "open": "models,stored_responses", "user": "header:x-user"}
-    config = render(replicas, settings, Address("127.0.0.1", 9901), Address("127.0.0.1", 9902))
-    assert rules(EnvoyConfig(listener.dump(config))) == set()
+    config = render(Description(upstreams=replicas, settings=settings, usage=Usage(enabled=True)), Host())
+    assert rules(EnvoyConfig(dump(config))) == set()
     assert [cluster.name for cluster in config.clusters] == ["saltgate", "vllm", "vllm-pinned", "envoy_admin"]
 
 
