@@ -10,6 +10,7 @@ import pytest
 
 from tests.envoy.truth import clients
 from tests.envoy.truth.trials import Trials
+from tests.provider import Provider, with_tokens
 
 CONFIGS = int(os.environ.get("TRUTH_CONFIGS", "25"))
 SEED = int(os.environ.get("TRUTH_SEED", "30"))
@@ -20,6 +21,20 @@ def test_the_unchanged_configs_are_sound_serve_and_leak_nothing(own):
     for name in trials.shipped:
         outcome = trials.run(trials.unchanged(name))
         assert (outcome.sound, outcome.served, outcome.leaks, outcome.undecided) == (True, True, [], False), name
+
+
+@pytest.mark.timeout(max(300, 10 * CONFIGS))
+def test_no_config_with_keys_and_tokens_that_leaks_is_called_sound(own):
+    trials, provider = Trials(own), Provider("idp")
+    issuers = provider.inline(tenant_claim="org"), Provider("other").inline(tenant="globex")
+    trials.shipped, trials.token = {"jwt": with_tokens(*issuers)}, provider.token(org="acme")
+    outcome = trials.run(trials.unchanged("jwt"))
+    assert (outcome.sound, outcome.served, outcome.leaks, outcome.undecided) == (True, True, [], False)
+    outcomes = [trials.run(trials.changed(seed)) for seed in range(SEED, SEED + CONFIGS // 3)]
+    leaked = [each for each in outcomes if each.leaks]
+    print(f"{len(outcomes)} generated, {sum(each.sound for each in outcomes)} called sound, {len(leaked)} leaked")
+    assert leaked
+    assert [each.story for each in leaked if each.sound] == []
 
 
 def test_a_config_whose_requests_time_out_is_undecided(own):

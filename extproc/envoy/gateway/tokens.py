@@ -18,9 +18,9 @@ from msgspec import Struct
 from extproc.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
-from extproc.envoy.message import TYPE_URL, Json
-from extproc.envoy.model.common import EXTENSIONS
+from extproc.envoy.message import Json
 from extproc.envoy.model.filters import ExtProc
+from extproc.envoy.model.listeners import UpstreamTls
 from extproc.envoy.model.other_filters import HeaderMutation, JwtAuthn
 from extproc.envoy.requirements import settings
 from extproc.isolation.tokens import FAILURE_KEY, NAMESPACE, SHAPE, TOKEN_HEADER, Grant
@@ -173,13 +173,8 @@ def _cluster(issuer: Issuer, name: str, discovery: str) -> Json:
         "trusted_ca": {"filename": issuer.ca or SYSTEM_AUTHORITIES},
         "match_typed_subject_alt_names": [own_name],
     }
-    tls: Json = {
-        "@type": f"{TYPE_URL}{EXTENSIONS}transport_sockets.tls.v3.UpstreamTlsContext",
-        "common_tls_context": {
-            "tls_params": {"tls_maximum_protocol_version": "TLSv1_3"},
-            "validation_context": validation,
-        },
-    }
+    versions = {"tls_maximum_protocol_version": "TLSv1_3"}
+    tls = UpstreamTls.new(common_tls_context={"tls_params": versions, "validation_context": validation})
     if address.is_named:
         tls["sni"] = address.host
     hosts = [{"endpoint": {"address": address.for_envoy()}}]

@@ -5,8 +5,17 @@ from extproc.envoy.model.common import EXTENSIONS, Address, HttpFilter, Metadata
 from extproc.envoy.model.routes import RouteTable
 
 
+class ExactMatcher(Message):
+    exact = text()
+
+
+class NameMatcher(Message):
+    matcher = one(ExactMatcher)
+
+
 class ValidationContext(Message):
     trusted_ca = one(Message)
+    match_typed_subject_alt_names = many(NameMatcher)
     verify_certificate_hash = texts()
     trust_chain_verification = choice("VERIFY_TRUST_CHAIN", "ACCEPT_UNTRUSTED")
     custom_validator_config = one(Message)
@@ -27,6 +36,11 @@ class CommonTlsContext(Message):
 
 class DownstreamTls(Extension):
     kinds = (EXTENSIONS + "transport_sockets.tls.v3.DownstreamTlsContext",)
+    common_tls_context = one(CommonTlsContext)
+
+
+class UpstreamTls(Extension):
+    kinds = (EXTENSIONS + "transport_sockets.tls.v3.UpstreamTlsContext",)
     common_tls_context = one(CommonTlsContext)
 
 

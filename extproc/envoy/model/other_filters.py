@@ -1,6 +1,6 @@
 """The operator's own HTTP filters, as far as effects.py needs them."""
 
-from extproc.envoy.message import Extension, Message, by_name, duration, flag, many, number, one, text
+from extproc.envoy.message import Extension, Message, by_name, duration, flag, many, number, one, text, texts
 from extproc.envoy.model.common import EXTENSIONS, HeaderValueOption, Mutation, Named
 from extproc.envoy.model.filters import HTTP
 
@@ -20,9 +20,29 @@ class ClaimToHeader(Message):
     header_name = text()
 
 
+class JwtHeader(Message):
+    name = text()
+
+
+class HttpUri(Message):
+    cluster = text()
+
+
+class RemoteJwks(Message):
+    http_uri = one(HttpUri)
+
+
 class JwtProvider(Message):
     issuer = text()
+    audiences = texts()
+    remote_jwks = one(RemoteJwks)
+    from_headers = many(JwtHeader)
+    from_params = texts()
+    from_cookies = texts()
+    forward = flag()
     payload_in_metadata = text()
+    header_in_metadata = text()
+    failed_status_in_metadata = text()
     forward_payload_header = text()
     claim_to_headers = many(ClaimToHeader)
     clear_route_cache = flag()
@@ -31,6 +51,7 @@ class JwtProvider(Message):
 class JwtAuthn(Extension):
     kinds = (HTTP + "jwt_authn.v3.JwtAuthentication",)
     providers = by_name(JwtProvider)
+    rules = many(Message)
 
 
 class Pattern(Message):

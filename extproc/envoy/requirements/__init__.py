@@ -26,6 +26,7 @@ from extproc.envoy.requirements import (
     rerouting,
     settings,
     sidecar,
+    tokens,
     usage,
 )
 from extproc.envoy.survey import Survey
@@ -40,6 +41,7 @@ MENDABLE: tuple[Requirement, ...] = (
     *gates.REQUIREMENTS,
     *rerouting.REQUIREMENTS,
     *identity.REQUIREMENTS,
+    *tokens.REQUIREMENTS,
     *rate.REQUIREMENTS,
     *sidecar.REQUIREMENTS,
     *limits.REQUIREMENTS,

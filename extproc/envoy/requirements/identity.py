@@ -12,6 +12,7 @@ from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
 from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.isolation.identity import Source
+from extproc.isolation.tokens import Tokens
 
 _CERTIFICATE = (
     "uri_san_peer_certificate",
@@ -86,11 +87,16 @@ SOURCE_NOT_SET = rule(
 )
 
 
+def forwarding(path: RoutePath, namespace: str) -> Iterator[Finding]:
+    options = path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
+    if namespace not in (forwarded := options.forwarding_namespaces.untyped):
+        yield SOURCE_NOT_SENT.at(options, f"saltgate reads {namespace}.", mend=partial(forwarded.add, namespace))
+
+
 def _metadata(path: RoutePath, source: Source) -> Iterator[Finding]:
     namespace = source.names[0]
-    detail, options = f"saltgate reads {namespace}.", path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
-    if namespace not in (forwarded := options.forwarding_namespaces.untyped):
-        yield SOURCE_NOT_SENT.at(options, detail, mend=partial(forwarded.add, namespace))
+    detail = f"saltgate reads {namespace}."
+    yield from forwarding(path, namespace)
     family = namespace.removeprefix("envoy.filters.http.")
     if family not in ("jwt_authn", "ext_authz"):
         yield UNKNOWN_SOURCE.at(path.service, detail)
@@ -142,13 +148,21 @@ SHARED_NAMESPACE = rule(
 def namespaces(survey: Survey) -> Iterator[Finding]:
     origins: dict[str, set[object]] = defaultdict(set)
     for path in survey.guarded:
-        source = path.settings.tenant
-        issuers = [provider.issuer for provider in _providers(path, source)] if isinstance(source, Source) else []
         known = origins[path.settings.deployment]
-        fresh = {(source, issuer) for issuer in issuers or [""]} - known
+        fresh = _origins(path) - known
         known |= fresh
         if fresh and len(known) > 1:
             yield SHARED_NAMESPACE.at(path.route)
+
+
+def _origins(path: RoutePath) -> set[object]:
+    """The issuers of one `token` setting count as one, since their grants say which tenants they are meant to share."""
+    source = path.settings.tenant
+    if isinstance(source, Tokens):
+        providers = [provider for earlier in path.before for provider in JwtAuthn.of(earlier.config).providers.values()]
+        return {(source, frozenset(provider.payload_in_metadata for provider in providers))}
+    issuers = [provider.issuer for provider in _providers(path, source)] if source else []
+    return {(source, issuer) for issuer in issuers or [""]}
 
 
 REQUIREMENTS = (sources, namespaces)
