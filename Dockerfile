@@ -1,11 +1,13 @@
-# The sidecar. With --build-arg EXTRAS='[standin]' the image can also run the stand-in engine.
+# The sidecar, and `check`, which the chart runs before a pod starts. EXTRAS names further commands:
+# [verify] is for the audit in the chart's notes, and [standin] is the stand-in engine. With neither, the image is smallest.
 ARG PYTHON_IMAGE=python:3.11-slim
 
 FROM ${PYTHON_IMAGE} AS build
-ARG EXTRAS=
+ARG EXTRAS=[verify]
 COPY . /src
 RUN python3 -m venv /opt/saltgate \
- && /opt/saltgate/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src${EXTRAS}" \
+ && extras=$(echo "check${EXTRAS}" | tr '[' , | tr -d ']') \
+ && /opt/saltgate/bin/pip install --no-cache-dir --constraint /src/constraints.txt "/src[${extras}]" \
  && /opt/saltgate/bin/pip uninstall --yes setuptools pip
 
 FROM ${PYTHON_IMAGE}

@@ -1,6 +1,5 @@
 # docs/kubernetes.md has the steps. Only image.repository and vllm.matchLabels are required.
-
-mode: standalone  # our Envoy and the sidecar. envoy-gateway and istio are experimental: see docs/control-planes.md
+# A value that is commented out has a default that depends on others.
 
 image:  # your build of the Dockerfile
   repository: ""
@@ -10,9 +9,12 @@ image:  # your build of the Dockerfile
 vllm:  # your vLLM pods, which must be in this release's namespace
   matchLabels: {}
   port: 8000
+  tls: false  # whether they serve HTTPS
+  ca: ""  # their CA: PEM text, or the path of a file in extraVolumeMounts. The default is the system's CAs
+  serverName: ""  # the name in their certificate. The default is that of our Service for them, such as saltgate-vllm
 
-# Further models on pods of their own. Every other model goes to the pods above.
-# - {name: large, models: [llama-70b], matchLabels: {app: llama-70b}, port: 8000}
+# Further models on pods of their own. Every other model goes to the pods above. A pool takes vllm's port unless it has one.
+# - {name: large, models: [llama-70b], matchLabels: {app: llama-70b}, port: 8000, tls: false, ca: "", serverName: ""}
 pools: []
 
 settings:  # saltgate's settings, without the prefix: see docs/reference.md
@@ -20,23 +22,32 @@ settings:  # saltgate's settings, without the prefix: see docs/reference.md
   scope: tenant
   open: models
 
-# The chart never makes or changes these Secrets.
-secretName: saltgate  # with the keys secret and tenants.yaml, and vllm-api-key if vLLM has one
+# The chart never makes or changes these.
+secretName: saltgate  # a Secret with the keys secret and tenants.yaml, and vllm-api-key if vLLM has one
+tenantsConfigMapName: ""  # a ConfigMap with the key tenants.yaml, which is then read in place of the Secret's
 tlsSecretName: saltgate-tls
 
-jwt:  # with an issuer, tenants and users come from a token's claims in place of API keys
-  issuer: ""
-  audiences: []
-  jwksUri: ""  # https://...
-  jwks: ""  # or the keys themselves, as JSON
-  tenantClaim: ""
-  userClaim: sub
+# apiKeys: true  # the default is true without jwt, and false with it
+# jwt:  # one issuer of tokens, or a list: see docs/identity.md
+#   - issuer: https://idp.example.com
+#     audiences: [llm]
+#     jwksUri: https://idp.example.com/keys  # or jwks, with the keys themselves as JSON
+#     ca: ""  # the CA of jwksUri, in the same forms as vllm.ca
+#     tenantClaim: org  # a name, or a list of names that leads to a nested claim. Or tenant, to fix this issuer's tenant
+#     userClaim: sub
+
+httpRoute:  # with parentRefs, an HTTPRoute leads from those Gateways to our Envoy
+  parentRefs: []  # such as [{name: public, namespace: gateways}]
+  hostnames: []
+  backendTLS: {}  # with tls: true, how the Gateway checks our certificate: the `validation` of a BackendTLSPolicy
+# tls: true  # whether our Envoy serves HTTPS. The default is false with httpRoute
+# trustedProxies: 0  # the proxies in front, whose x-forwarded-for gives the log its client. 1 with httpRoute or without tls
 
 rateLimit:  # shields each pod's sidecar from one credential's flood. For a quota, give a tenant a rate
   burst: 6000
   perSecond: 200
 
-picker:  # with a host, this endpoint picker chooses the replica, after saltgate
+picker:  # with a host, this endpoint picker chooses among the pods under `vllm`, after saltgate
   host: ""
   port: 9002
   tls: true  # its certificate is not verified, since llm-d's picker signs its own
@@ -54,11 +65,13 @@ prometheusRule:
 networkPolicy:
   enabled: true
   monitoringNamespace: monitoring  # where Prometheus runs
+  monitoringLabels: {}  # the pods there that may reach vLLM. The default is Prometheus's, by app.kubernetes.io/name
 
 service:
   type: ClusterIP
-  port: 443
+  # port: 443  # 80 without tls
   annotations: {}
+ipv6: false  # listen on IPv6 too, as pods that have no IPv4 address must
 
 replicaCount: 2
 autoscaling:
@@ -67,20 +80,28 @@ autoscaling:
   targetCPUUtilization: 80
 podDisruptionBudget:
   enabled: true
-drainSeconds: 600  # how long a pod that stops may take to finish its generations
+drainSeconds: 600  # the pods' terminationGracePeriodSeconds: how long one that stops may take to finish its generations
 
 sidecar:
   workers: 1
+  extraArgs: []  # for `saltgate serve`, such as --metrics-by-tenant
   resources:
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1536Mi}
 envoy:
   image: envoyproxy/envoy:v1.40.2
   concurrency: 2
-  resources:  # envoy.yaml's heap limit is two thirds of this memory
+  extraArgs: []
+  resources:  # Envoy's heap limit of 1 GiB is two thirds of this memory
     requests: {cpu: 250m, memory: 256Mi}
     limits: {memory: 1536Mi}
 
+podSecurityContext:  # on OpenShift, which assigns the ids, set these three to null
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+extraVolumes: []
+extraVolumeMounts: []  # for Envoy and the sidecar alike
 imagePullSecrets: []
 nodeSelector: {}
 tolerations: []
@@ -90,13 +111,3 @@ priorityClassName: ""
 podAnnotations: {}
 podLabels: {}
 extraObjects: []
-
-gateway:  # your own gateway, in the modes envoy-gateway and istio
-  name: ""
-  hostname: ""
-  podNamespace: ""  # the default is envoy-gateway-system or istio-ingress
-  podLabels: {istio: ingress}  # istio only
-  port: 443  # istio only: the port of the Gateway's server
-  # envoy-gateway only. Our SecurityPolicy replaces the Gateway's on this route, so repeat here what that one has.
-  allowedCIDRs: []  # required; for everyone, [0.0.0.0/0, "::/0"]
-  securityPolicy: {}  # such as jwt, extAuth or cors

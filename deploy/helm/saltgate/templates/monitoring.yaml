@@ -1,5 +1,4 @@
 {{- if .Values.podMonitor.enabled }}
-{{- $gateway := include "saltgate.gatewayPods" . | fromYaml }}
 {{- /* The rules and the dashboard keep releases apart by this label. */}}
 {{- $relabelings := list (dict "action" "replace" "targetLabel" "deployment" "replacement" (print .Release.Namespace "/" .Release.Name)) }}
 ---
@@ -7,8 +6,8 @@ apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata: {{ include "saltgate.metadata" (list . "" (pick .Values.podMonitor "labels")) }}
 spec:
-  namespaceSelector: {matchNames: [{{ quote $gateway.namespace }}]}
-  selector: {matchLabels: {{ toJson $gateway.labels }} }
+  namespaceSelector: {matchNames: [{{ quote .Release.Namespace }}]}
+  selector: {matchLabels: {{ include "saltgate.selector" . | fromYaml | toJson }} }
   podMetricsEndpoints:
     - {port: saltgate, relabelings: {{ toJson $relabelings }} }
     {{- if .Values.usage.enabled }}

@@ -1,44 +1,48 @@
 {{- /* How Envoy finds the operator's vLLM pods, and what keeps everyone else away from them. */}}
-{{- $gateway := include "saltgate.gatewayPods" . | fromYaml }}
-{{- $isStandalone := eq .Values.mode "standalone" }}
-{{- range $pool := (include "saltgate.pools" . | fromYaml).all }}
+{{- range $pool := include "saltgate.pools" . | fromJsonArray }}
+{{- $port := dict "name" (empty $pool.tls | ternary "http" "https") "port" $pool.port | toJson }}
 ---
 apiVersion: v1
 kind: Service
-metadata: {{ include "saltgate.metadata" (list $ (print "-" $pool.cluster) dict) }}
+metadata: {{ include "saltgate.metadata" (list $ $pool.suffix dict) }}
 spec:
-  {{- if $isStandalone }}
   clusterIP: None  # DNS then lists each ready pod, so Envoy can keep a conversation on one
-  {{- end }}
   selector: {{ toJson $pool.matchLabels }}
-  ports: [{name: http, port: {{ $pool.port }}}]
+  ports: [{{ $port }}]
+{{- if and (include "saltgate.storesResponses" $) (not $pool.name) }}
+---
+apiVersion: v1
+kind: Service
+metadata: {{ include "saltgate.metadata" (list $ (print $pool.suffix "-pinned") dict) }}
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true  # a pod that fails a probe still has its stored responses
+  selector: {{ toJson $pool.matchLabels }}
+  ports: [{{ $port }}]
+{{- end }}
 {{- if $.Values.networkPolicy.enabled }}
 ---
 # Policies add up, so another one that selects these pods can open them again.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
-metadata: {{ include "saltgate.metadata" (list $ (print "-" $pool.cluster) dict) }}
+metadata: {{ include "saltgate.metadata" (list $ $pool.suffix dict) }}
 spec:
   podSelector: {matchLabels: {{ toJson $pool.matchLabels }}}
   policyTypes: [Ingress]
   ingress:
     - ports: [{port: {{ $pool.port }}}]
       from:
-        - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ quote $gateway.namespace }}}}
-          podSelector: {matchLabels: {{ toJson $gateway.labels }}}
-        {{- if $.Values.picker.host }}
+        - podSelector: {matchLabels: {{ include "saltgate.selector" $ | fromYaml | toJson }}}
+        # vLLM serves its metrics and its models on one port. So this admits Prometheus alone, and not its whole
+        # namespace, where Grafana or a prober would pass requests on for their users.
+        - namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: {{ quote $.Values.networkPolicy.monitoringNamespace }}}}
+          {{- with $.Values.networkPolicy.monitoringLabels }}
+          podSelector: {matchLabels: {{ toJson . }}}
+          {{- else }}
+          podSelector: {matchExpressions: [{key: app.kubernetes.io/name, operator: In, values: [prometheus, prometheus-agent]}]}
+          {{- end }}
+        {{- if and $.Values.picker.host (not $pool.name) }}
         - podSelector: {matchLabels: {{ toJson $.Values.picker.matchLabels }}}
         {{- end }}
 {{- end }}
-{{- end }}
-{{- if contains "stored_responses" (.Values.settings.open | default "") }}
----
-apiVersion: v1
-kind: Service
-metadata: {{ include "saltgate.metadata" (list . "-vllm-pinned" dict) }}
-spec:
-  clusterIP: None
-  publishNotReadyAddresses: true  # a pod that fails a probe still has its stored responses
-  selector: {{ toJson .Values.vllm.matchLabels }}
-  ports: [{name: http, port: {{ .Values.vllm.port }}}]
 {{- end }}

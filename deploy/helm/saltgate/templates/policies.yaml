@@ -1,4 +1,3 @@
-{{- if eq .Values.mode "standalone" }}
 {{- $selector := include "saltgate.selector" . | fromYaml | toJson }}
 {{- $metadata := include "saltgate.metadata" (list . "" dict) }}
 {{- if .Values.networkPolicy.enabled }}
@@ -39,5 +38,4 @@ spec:
       resource:
         name: cpu
         target: {type: Utilization, averageUtilization: {{ .Values.autoscaling.targetCPUUtilization }}}
-{{- end }}
 {{- end }}

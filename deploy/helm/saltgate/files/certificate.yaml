@@ -1,1 +1,0 @@
-../../../../envoy/certificate.yaml

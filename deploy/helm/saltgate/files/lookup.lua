@@ -1,1 +1,0 @@
-../../../../extproc/envoy/lookup.lua

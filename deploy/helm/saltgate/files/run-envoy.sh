@@ -1,1 +1,0 @@
-../../../../envoy/run-envoy.sh

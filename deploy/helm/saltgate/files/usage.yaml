@@ -1,1 +1,0 @@
-../../../../extproc/envoy/usage.yaml
