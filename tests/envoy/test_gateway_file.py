@@ -1,27 +1,33 @@
-"""A gateway.yaml under `saltgate up`, and what `saltgate render` makes of it."""
+"""A gateway.yaml on a real Envoy, mostly under `saltgate up`."""
 
 import json
 import os
+import socket
+import socketserver
 import ssl
+import struct
+import threading
 import time
 from contextlib import contextmanager
 
 import httpx
-import jwt
+import msgspec
 import pytest
 import yaml
-from aiohttp import web
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from extproc.address import Address
+from extproc.envoy.gateway.description import Description
+from extproc.envoy.gateway.render import Host, dump, render
 from extproc.local import certs
 from extproc.local.child import Child, free_port
-from extproc.local.gateway import find_envoy
+from extproc.local.gateway import find_envoy, is_current_envoy
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
 from tests.common import SALTGATE, eventually, salt_of, saltgate
+from tests.configs import EnvoyConfig
 from tests.envoy.picker import DESTINATION, Picker
 from tests.people import bearer
+from tests.provider import Provider
 from tests.servers import Recorder, serving
 from tests.verify import verify
 
@@ -68,28 +74,12 @@ def stand_in(site, model, tls=None, **options):
     return serve(site, make_app(Engine(model=model, **options)), tls)
 
 
-class Provider:
-    def __init__(self, issuer):
-        self.issuer, self._key = issuer, ec.generate_private_key(ec.SECP256R1())
-        self.jwks = {"keys": [jwt.algorithms.ECAlgorithm.to_jwk(self._key.public_key(), as_dict=True)]}
-
-    def token(self, **claims):
-        return jwt.encode({"iss": self.issuer, "aud": "llm", "exp": time.time() + 3600} | claims, self._key, "ES256")
-
-    def app(self):
-        async def keys(_request):
-            return web.json_response(self.jwks)
-
-        app = web.Application()
-        app.router.add_get("/keys", keys)
-        return app
-
-
 def test_keys_two_issuers_and_two_pools_end_in_an_audit_that_says_isolated(own):
     own.state.tenants.write_text("version: 1\ntenants: {acme: {audit: true}, globex: {audit: true}}\n")
     key = saltgate("keys", "add", "acme", "--tenants", own.state.tenants).stdout.strip()
-    realm, customer = Provider("https://idp.example.com/realms/llm"), Provider("https://login.example.net/1234")
-    keys_url = serve(own, realm.app(), private_tls(own.logs / "idp.pem", "localhost")).replace("127.0.0.1", "localhost")
+    realm, customer = Provider("keycloak"), Provider("entra")
+    remote = msgspec.to_builtins(realm.remote(own.logs, tenant_claim="organization"))
+    own.enter_context(realm.serving())
     embed = stand_in(own, "bge", private_tls(own.logs / "bge.pem", "bge.example.com"))
     start_up(
         own,
@@ -105,11 +95,7 @@ def test_keys_two_issuers_and_two_pools_end_in_an_audit_that_says_isolated(own):
             },
         ],
         apiKeys=True,
-        jwt=[
-            {"issuer": realm.issuer, "audiences": ["llm"], "jwksUri": f"{keys_url}/keys", "ca": "idp.pem"}
-            | {"tenantClaim": "organization"},
-            {"issuer": customer.issuer, "audiences": ["llm"], "jwks": json.dumps(customer.jwks), "tenant": "globex"},
-        ],
+        jwt=[remote, {"issuer": customer.name, "audiences": ["llm"], "jwks": customer.jwks, "tenant": "globex"}],
     )
     assert "Not ready" not in own.log("envoy")
     assert saltgate("check", own.logs / "gateway.yaml").returncode == 0
@@ -127,10 +113,11 @@ def test_keys_two_issuers_and_two_pools_end_in_an_audit_that_says_isolated(own):
 
 
 def test_a_gateway_without_its_issuers_keys_says_so_and_is_not_healthy(own):
-    realm = Provider("https://idp.example.com")
-    keys_url = serve(own, realm.app(), private_tls(own.logs / "idp.pem", "127.0.0.1")) + "/keys"
-    start_up(own, jwt={"issuer": realm.issuer, "audiences": ["llm"], "jwksUri": keys_url, "tenant": "acme"})
-    eventually(lambda: f"there are no keys at {keys_url!r}" in own.log("envoy"))
+    realm = Provider("keycloak")
+    issuer = realm.remote(own.logs, tenant="acme", ca=None)  # so its CA is not trusted
+    own.enter_context(realm.serving())
+    start_up(own, jwt=msgspec.to_builtins(issuer))
+    eventually(lambda: f"there are no keys at {issuer.jwks_uri!r}" in own.log("envoy"))
     assert [own.client.get(path).status_code for path in ("/healthz", "/readyz")] == [503, 503]
 
 
@@ -151,6 +138,38 @@ def test_ipv6_on_both_sides(own):
     start_up(own, listen=f"[::1]:{free_port()}", upstreams=[f"http://{engine}"])
     line = own.line_of(own.post())
     assert (line["status"], line["client"], line["replica"]) == (200, "::1", str(engine))
+
+
+class Ipv6OnlyDns(socketserver.BaseRequestHandler):
+    """Every name has the address ::1, and no other record."""
+
+    def handle(self):
+        query, sender = self.request
+        question = query[12 : query.index(b"\0", 12) + 5]
+        wants_ipv6 = question[-4:-2] == struct.pack("!H", 28)
+        header = query[:2] + struct.pack("!5H", 0x8180, 1, wants_ipv6, 0, 0)
+        answer = struct.pack("!3HIH", 0xC00C, 28, 1, 5, 16) + socket.inet_pton(socket.AF_INET6, "::1")
+        sender.sendto(header + question + answer * wants_ipv6, self.client_address)
+
+
+def test_a_name_with_only_ipv6_addresses_is_found(own):
+    engine = Address("::1", free_port())
+    own.start("stand-in", [*SALTGATE, "stand-in", "--listen", engine], os.environ).wait_until(engine.accepts)
+    dns = own.enter_context(socketserver.UDPServer(("127.0.0.1", 0), Ipv6OnlyDns))
+    threading.Thread(target=dns.serve_forever, daemon=True).start()
+    own.callback(dns.shutdown)
+    description = Description(upstreams=(f"http://vllm.test:{engine.port}",))
+    config = EnvoyConfig(dump(render(description, Host(has_current_envoy=is_current_envoy()))))
+    resolver = {"@type": f"{TYPE}network.dns_resolver.cares.v3.CaresDnsResolverConfig"}
+    resolver["resolvers"] = [Address(*dns.server_address).for_envoy()]
+    config.bootstrap["typed_dns_resolver_config"] = {
+        "name": "envoy.network.dns_resolver.cares",
+        "typed_config": resolver,
+    }
+    own.start_sidecar()
+    own.start_envoy(config, Address("127.0.0.1", free_port()))
+    line = own.line_of(own.post(client=own.new_client()))
+    assert (line["status"], line["replica"]) == (200, str(engine))
 
 
 def test_a_pool_goes_past_the_picker(own):

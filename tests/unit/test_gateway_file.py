@@ -90,6 +90,7 @@ REFUSED = [
     ({"settings": {"user": "header:x-user"}}, "settings.user can only be none"),
     ({"settings": {"tenant": "api-key"}, "jwt": ISSUER}, "settings.tenant has no effect beside jwt"),
     ({"jwt": ISSUER | {"audience": "a"}}, "jwt[0] has no field 'audience'"),
+    ({"settings": {"tenant": "api-key,token"}}, "settings.tenant can't take tokens without jwt"),
     ({"apiKeys": False}, "apiKeys can't be false without jwt"),
     ({"usage": {"listen": "0.0.0.0:9902"}}, "in usage, listen has no effect"),
     ({"usage": {"enabled": True, "listen": "127.0.0.1:8443"}}, "usage.listen and listen are both"),
@@ -99,6 +100,9 @@ REFUSED = [
     ({"pinnedServices": True, "settings": STORES, "upstreams": ["http://10.0.0.1"]}, "pinnedServices needs"),
     ({"rateLimit": {"perSecond": 0}}, "rateLimit.perSecond must be a whole number >= 1"),
     ("listen: a:1\nlisten: b:1\n", "the key 'listen' twice"),
+    ("```yaml\nlisten: a:1\n```\n", "Line 1 is a Markdown code fence"),
+    ("tls:\n\tcert: a\n", "Line 2 is indented with a tab"),
+    ("listen:\N{NO-BREAK SPACE}a\ntls: false\n", "Line 1 has a no-break space"),
     ("# nothing\n", "is empty"),
 ]
 
@@ -112,7 +116,8 @@ def test_a_value_that_cannot_take_effect_is_refused_by_name(run, fields, message
 
 def test_the_values_arrive(run):
     fields = SOUND["stored beside a pool"] | {"sidecar": {"workers": 2}, "rateLimit": {"burst": 7, "perSecond": 3}}
-    config = EnvoyConfig(run("render", fields).stdout)
+    config = EnvoyConfig(run("render", fields | {"listen": "[::]:8443"}).stdout)
+    assert config.listener["address"]["socket_address"] == {"address": "::", "port_value": 8443, "ipv4_compat": True}
     names = ("vllm", "vllm-pinned", "vllm-embed")
     addresses = [host["socket_address"]["address"] for name in names for host in hosts(config, name)]
     assert addresses == ["vllm", "vllm-pinned", "bge"]

@@ -217,6 +217,8 @@ class Description(Replicas, frozen=True, kw_only=True):
     def _check_identity(self) -> None:
         if not self.jwt and not self.takes_keys:
             raise ValueError("apiKeys can't be false without jwt, or nobody could call")
+        if not self.jwt and re.fullmatch(r"(.*,)?\s*token\s*(,.*)?", self.settings.get("tenant", "")):
+            raise ValueError("settings.tenant can't take tokens without jwt")
         for name in ("tenant", "user"):
             if self.jwt and name in self.settings:
                 raise ValueError(f"settings.{name} has no effect beside jwt. Remove it, and use jwt's {name}Claim")

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
+from yaml import Node
 
 from extproc.envoy.gateway.description import Description, Pool, Tls
 from extproc.envoy.gateway.tokens import Issuer
@@ -17,6 +18,11 @@ from extproc.yamltext import reading
 FILE_NAME = "gateway.yaml"
 FIELDS = [member.encode_name for member in msgspec.structs.fields(Description)]
 _WORDS = {"str": "text", "int": "a whole number", "bool": "true or false", "array": "a list", "object": "a mapping"}
+_SLIPS = {  # what comes along with text from a web page or an editor, and YAML's own message doesn't name
+    "```": "is a Markdown code fence",
+    " *\t": "is indented with a tab",
+    "[^#]*\N{NO-BREAK SPACE}": "has a no-break space",
+}
 WithCa = TypeVar("WithCa", Description, Pool, Issuer)
 
 
@@ -30,7 +36,7 @@ def load(path: Path) -> Description:
 def find(content: bytes, name: str) -> dict[str, Description]:
     """Each description, by a name for messages. Other content, such as an Envoy config, has none."""
     text = _text(content, name)
-    roots = [reading.opened(root) for root in reading.documents(text, name)]
+    roots = [reading.opened(root) for root in _documents(text, name)]
     if len(roots) == 1 and _looks_like_ours(roots[0]):
         return {name: _parse(text, name)}
     found = {}
@@ -69,8 +75,19 @@ def _text(content: bytes, name: str) -> str:
         raise Problem(f"{name} is not text. Save it as UTF-8.") from None
 
 
+def _documents(text: str, name: str) -> list[Node]:
+    try:
+        return reading.documents(text, name)
+    except Problem as problem:
+        for number, line in enumerate(text.splitlines(), 1):
+            for pattern, cause in _SLIPS.items():
+                if re.match(pattern, line):
+                    raise Problem(f"{problem} Line {number} {cause}.") from None
+        raise
+
+
 def _parse(text: str, name: str) -> Description:
-    roots = reading.documents(text, name)
+    roots = _documents(text, name)
     if len(roots) != 1:
         raise Problem(f"{name} holds {len(roots)} YAML documents, and must hold one." if roots else f"{name} is empty.")
     data = _plain(reading.data_of(roots[0], name))
