@@ -1,12 +1,17 @@
 """A mock identity provider on loopback: it signs tokens, and serves its keys over TLS under a CA of its own."""
 
+import socket
+import socketserver
 import ssl
+import struct
+import threading
 import time
 
 import jwt
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from extproc.address import Address
 from extproc.envoy.gateway.tokens import Issuer, add_tokens
 from extproc.local import certs
 from extproc.local.child import free_port
@@ -55,6 +60,35 @@ class Provider:
         app = web.Application()
         app.router.add_get("/certs", keys)
         return serving(app, self.tls, self.port)
+
+
+class NameServer(socketserver.UDPServer):
+    """DNS on loopback. Every name has the one IPv4 `address`, and no name exists while that is None."""
+
+    address = None
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), None)
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
+    def finish_request(self, request, client):
+        (query, channel), address = request, self.address
+        question = query[12 : query.index(b"\0", 12) + 5]
+        answer = b""
+        if address and question.endswith(b"\0\1\0\1"):  # an A record, for the name at offset 12
+            answer = struct.pack("!HHHIH", 0xC00C, 1, 1, 0, 4) + socket.inet_aton(address)
+        head = query[:2] + struct.pack("!5H", 0x8180 if address else 0x8183, 1, bool(answer), 0, 0)
+        channel.sendto(head + question + answer, client)
+
+    def resolve_for(self, cluster):
+        kind = "type.googleapis.com/envoy.extensions.network.dns_resolver.cares.v3.CaresDnsResolverConfig"
+        resolver = {"@type": kind, "resolvers": [Address(*self.server_address).for_envoy()]}
+        cluster["typed_dns_resolver_config"] = {"name": "envoy.network.dns_resolver.cares", "typed_config": resolver}
+        cluster["dns_refresh_rate"] = "0.2s"
 
 
 def with_tokens(*issuers, api_keys=True, **settings):

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from tests.common import eventually, salt_of
 from tests.people import KEYS, bearer
-from tests.provider import Provider, with_tokens
+from tests.provider import NameServer, Provider, with_tokens
 from tests.site import Site
 
 KEYCLOAK, ENTRA, NESTED, STRANGER = map(Provider, ("keycloak", "entra", "nested", "stranger"))
@@ -256,6 +256,24 @@ def test_keys_come_only_from_a_verified_host(own_envoy, tmp_path, fault):
         assert probes(site) == {503}
         assert refusal(site, sent(provider.token())) == (503, "no_issuer_keys")
     assert provider.asked_by == []
+
+
+def test_a_provider_that_moves_or_leaves_dns_takes_no_gateway_out_of_service(own_envoy, tmp_path):
+    provider, names = Provider("moving"), own_envoy.enter_context(NameServer())
+    config = with_tokens(provider.remote(tmp_path, host="idp.test", tenant="acme"))
+    for cluster in ("issuer-0", "issuer-0-probe"):
+        names.resolve_for(config.cluster(cluster))
+    with provider.serving():
+        site = own_envoy.open(config)
+        assert probes(site) == {503}
+        names.address = "127.0.0.1"
+        eventually(lambda: probes(site) == {200} and count(site, "jwks_fetch_success$"))
+    lookups = r"issuer-0-probe\.update_attempt$"
+    for names.address in ("127.0.0.2", None, "127.0.0.1"):
+        enough = count(site, lookups) + 5
+        eventually(lambda enough=enough: count(site, lookups) >= enough)
+        assert probes(site) == {200}
+        assert salt(site, provider.token()) == salt_of("v1|prod|tenant|acme")
 
 
 def test_a_providers_outage_changes_nothing_and_its_new_key_arrives(own_envoy, tmp_path):
