@@ -93,7 +93,7 @@ def test_the_list_has_the_context_length_and_no_path_on_disk(client, direct):
     ours, vllms = listed(client, OWNER), listed(direct, OWNER)
     assert ours[MODEL]["max_model_len"] == vllms[MODEL]["max_model_len"] == 8192
     assert os.path.isdir(vllms[ADAPTER]["root"])
-    assert not any("root" in model for model in ours.values())
+    assert {name: model["root"] for name, model in ours.items()} == {MODEL: MODEL, ADAPTER: MODEL}
 
 
 def test_the_type_of_a_content_part_cannot_choose_the_adapter(client, direct):
