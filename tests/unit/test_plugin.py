@@ -53,7 +53,7 @@ def ask(method, path, headers=(), **options):
     ("method", "path", "keys", "status"),
     [
         ("GET", "/health", [], 200),
-        *(("GET", "/health", [key], 200) for key in ("", "Bearer", "Bearer ", "Bearer the-key")),
+        *(("GET", "/health", [key], 200) for key in ("", "Bearer", "Bearer ", "Bearer -", "Bearer the-key")),
         *(("GET", "/health", [key], 401) for key in ("Bearer another", "the-key")),
         ("POST", "/invocations", ["Bearer the-key"], 200),
         ("GET", "/metrics", ["bearer the-key"], 200),

@@ -56,7 +56,7 @@ class Guard:
         method, path = scope.get("method"), _route_path(scope)
         authorization = b",".join(_values(scope, "authorization"))
         has_the_key = self._is_the_key(authorization)
-        has_no_key = authorization.strip().lower() in (b"", b"bearer")
+        has_no_key = authorization.strip().lower() in (b"", b"bearer", b"bearer -")  # Envoy prints an unset one as -
 
         # A probe with a wrong key is refused, so that a gateway leaves a replica that would refuse its requests.
         if method in ("GET", "HEAD") and path == "/health" and (has_the_key or has_no_key):
