@@ -196,6 +196,8 @@ class ReplicaAudit:
             with self._attempt(name := f"public prompt {number}"):
                 if case := public.case_for(entry, self.model.generation):
                     self._add(public.check(self._test, name, self.probe(case)))
+                elif entry.tenants:
+                    self._add(Check(name, Verdict.NOT_TESTED, "It is shared only within the tenants that it lists."))
                 else:
                     self._add(Check(name, Verdict.NOT_TESTED, "No endpoint that was tested takes this kind of prompt."))
 
