@@ -122,6 +122,28 @@ def test_a_request_that_lost_its_work_is_safe_until_it_has_made_that_up():
         assert list(preemption.victims(turns, claimant, [victim], preemption.slots)) == expected
 
 
+def test_a_preempted_request_resumes_before_all_but_the_urgent():
+    turns = Turns(STEP)
+    queue(turns, "busy", number=10)
+    serve(turns, 3)
+    (victim,) = running(turns, "ahead", 1)
+    victim.account.served = turns.clock + 50 * STEP
+    turns.prepend(victim, was_preempted=True)
+    queue(turns, "quiet", tokens=10)
+    assert serve(turns, 3) == ["quiet", "ahead", "busy"]
+
+
+def test_after_much_has_been_computed_twice_only_short_requests_are_urgent():
+    turns = Turns(STEP)
+    (victim,) = running(turns, "hog", 1, tokens=20 * STEP)
+    turns.prepend(victim, was_preempted=True)
+    assert turns.is_urgent(queue(turns, "first", tokens=20 * STEP))
+    serve(turns, 2)
+    turns.note_start(victim, cached_tokens=0)
+    assert not turns.is_urgent(queue(turns, "second", tokens=20 * STEP))
+    assert turns.is_urgent(queue(turns, "third", tokens=10))
+
+
 class Cache:
     """A hundred blocks, of which each write takes one and leaves it idle."""
 

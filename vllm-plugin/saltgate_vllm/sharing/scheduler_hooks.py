@@ -180,10 +180,12 @@ class FairScheduler:
         turns, scheduled = self.turns, output.num_scheduled_tokens
         self._queue.gate = None
         for request in started:
+            ticket = turns.tickets[request.request_id]
             cached_tokens = request.num_computed_tokens - scheduled[request.request_id]
-            preemption.note_start(turns.tickets[request.request_id], cached_tokens, turns.step_tokens)
+            turns.note_start(ticket, cached_tokens)
+            preemption.note_start(ticket, cached_tokens, turns.step_tokens)
             self.cache.note_start(request, cached_tokens)
-            self._prefills.append(turns.tickets[request.request_id])
+            self._prefills.append(ticket)
 
         charges = {}
         if self._scheduler.current_step % _STEPS_BETWEEN_CHARGES == 0:
@@ -193,8 +195,8 @@ class FairScheduler:
         turns.end_step(charges, _unfinished(self._prefills))
         self._queue.restore_skipped()
         for request_id in output.finished_req_ids:
-            ticket: Any = turns.tickets.get(request_id)
-            if ticket and ticket.request.is_finished():  # or else a new request has the same id
+            ended: Any = turns.tickets.get(request_id)
+            if ended and ended.request.is_finished():  # or else a new request has the same id
                 del turns.tickets[request_id]
 
 

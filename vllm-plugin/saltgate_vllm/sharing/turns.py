@@ -14,7 +14,8 @@ that is only partly computed. It keeps the past from counting for too much:
 
 A request that has just come from such a tenant is *urgent*. One that has waited for some steps no longer is, because
 then the engine is overloaded by many small tenants, and hurrying one would only delay another. A preempted request
-resumes before all but the urgent ones, while its blocks are still cached.
+resumes before all but the urgent ones, while its blocks are still cached. Those that pass it may take some of the
+blocks, so that it must compute them again. While that waste is over 3% of all tokens, only short requests are urgent.
 
 For example, with steps of 256 tokens, `batch` has a long queue and its counter and the clock are at 9,000. A request
 of `chat` arrives, whose counter is lifted to 8,744, so it starts next. If it computes 1,000 tokens, the next request
@@ -31,6 +32,7 @@ from saltgate_vllm.sharing.backoff import Backoff
 from saltgate_vllm.sharing.ranking import Ranking
 
 _URGENT_STEPS = 8
+_WASTE_SHARE, _WASTE_BURST_STEPS = 0.03, 16
 
 
 class Request(Protocol):
@@ -67,6 +69,8 @@ class Ticket:
     queued_in_step: int = 0
     has_lost_its_turn: bool = False
     """Whether it was last preempted because its tenant had got too far ahead."""
+    passed_by: int = 0
+    """The tokens of the urgent requests that have started while it waited to resume."""
     size_at_start: int = 0
     """Its tokens when it last started or resumed. It is 0 until then."""
     preempted_at: int = 0
@@ -94,6 +98,7 @@ class Turns:
         """Those that have been active since the counters were last levelled."""
         self._resuming: deque[Ticket] = deque()
         self._step = 0
+        self._may_waste: float = _WASTE_BURST_STEPS * step_tokens
 
     def open(self, request: Request, tenant: str, weight: float) -> Ticket:
         account = self.accounts.get(tenant)
@@ -104,7 +109,14 @@ class Turns:
         return ticket
 
     def is_urgent(self, ticket: Ticket) -> bool:
-        return ticket.account.place < self.clock and self._step - ticket.queued_in_step <= _URGENT_STEPS
+        if ticket.account.place >= self.clock or self._step - ticket.queued_in_step > _URGENT_STEPS:
+            return False
+        return self._may_waste > 0 or ticket.request.num_tokens <= self.step_tokens / 4
+
+    def note_start(self, ticket: Ticket, cached_tokens: int) -> None:
+        """Counts what a request has lost to those that passed it."""
+        self._may_waste -= min(ticket.passed_by, ticket.request.num_tokens - cached_tokens)
+        ticket.passed_by = 0
 
     def tenants_waiting(self) -> set[Account]:
         return {*self._line, *(ticket.account for ticket in self._resuming)}
@@ -196,6 +208,8 @@ class Turns:
             account.waiting.popleft()
             if not account.waiting:
                 self._line.discard(account)
+            for resuming in self._resuming:
+                resuming.passed_by += ticket.request.num_tokens
         self.num_waiting -= 1
         account.advance += min(ticket.request.num_tokens, self.step_tokens) / account.weight
         self._advanced.add(account)
@@ -204,6 +218,8 @@ class Turns:
     def end_step(self, charges: Mapping[str, int], prefills: Iterable[Ticket]) -> None:
         """Charges a step's tokens, by request id. `prefills` are the prompts that the step leaves unfinished."""
         self._step += 1
+        earned = _WASTE_SHARE * sum(charges.values())
+        self._may_waste = min(self._may_waste + earned, _WASTE_BURST_STEPS * self.step_tokens)
         backlog = [*prefills, *self._resuming]
         if backlog or self.num_waiting:
             self._charge(charges)
