@@ -99,9 +99,14 @@ def test_the_init_container_lets_the_last_releases_values_start(values, tmp_path
     assert (tmp_path / script).read_text() == (ROOT / "envoy/run-envoy.sh").read_text()
 
 
-def test_the_init_container_renders_nothing_of_values_that_check_refuses(tmp_path):
-    result = run_init_container(rendered(pools=[LARGE, LARGE | {"name": "twin"}]), tmp_path)
-    assert (result.returncode != 0, "llama-70b" in result.stderr) == (True, True)
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [({"pools": [LARGE, LARGE | {"name": "twin"}]}, "llama-70b"), (PICKER, "endpoint-picker")],
+    ids=["an invalid description", "a finding that is not accepted"],
+)
+def test_the_init_container_renders_nothing_that_check_refuses(values, named, tmp_path):
+    result = run_init_container(rendered(**values).replace("--accept endpoint-picker", ""), tmp_path)
+    assert (result.returncode != 0, named in result.stdout + result.stderr) == (True, True)
     assert not (tmp_path / "etc/envoy/envoy.yaml").exists()
 
 
