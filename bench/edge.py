@@ -24,14 +24,14 @@ import uvloop
 from bench.bodies import CHAT, chat
 from bench.client import bystander, fate, headers
 from bench.rig import HERE, KEY, OTHER_KEY, Rig, read_config
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.replicas import set_replicas
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
-from extproc.upstream import Upstream
 
 Fields = dict[str, str]
 """A request's headers."""

@@ -8,7 +8,7 @@ import os
 
 import grpc
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.isolation.decision import Decision
 from extproc.sidecar import messages, tuning
 from extproc.sidecar.processor import Processor, Stream

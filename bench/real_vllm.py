@@ -10,7 +10,7 @@ from pathlib import Path
 
 import httpx
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local.child import Child, free_port
 
 ROOT = Path(__file__).parent.parent

@@ -16,18 +16,18 @@ from typing import Self
 
 import psutil
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.files import write_atomically
+from extproc.common.upstream import Upstream
 from extproc.envoy import shipped
 from extproc.envoy.config import Config, ConfigFile
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.replicas import set_replicas
-from extproc.files import write_atomically
 from extproc.isolation.identity import Key, key_hash
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import PYTHON, Gateway, find_envoy
 from extproc.local.state import State
 from extproc.tenants import keys
-from extproc.upstream import Upstream
 
 HERE = Path(__file__).parent
 KEY, OTHER_KEY = "sk-bench-key-of-acme", "sk-bench-key-of-globex"

@@ -1,4 +1,4 @@
-from extproc.cli import main
+from extproc.commands.cli import main
 
 if __name__ == "__main__":
     main(prog_name="saltgate")

@@ -2,7 +2,7 @@
 
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.envoy.check import check
 from extproc.envoy.config import ConfigFile
 from tests.common import ROOT

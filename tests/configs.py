@@ -9,7 +9,7 @@ from extproc.envoy.config import Config
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.render import dump
 from extproc.envoy.gateway.replicas import set_replicas
-from extproc.envoy.patch import Wish, fulfil, mend
+from extproc.envoy.patch import Options, apply_fixes, apply_options
 from extproc.envoy.requirements import identity, pinning, settings
 from extproc.envoy.survey import Survey
 from extproc.isolation.settings import parse_setting
@@ -70,7 +70,7 @@ class EnvoyConfig:
         list(settings.apply(Survey(self.model), texts))
         if prefix := parse_setting("path-prefix", texts.get("path-prefix", "none")):
             listener.serve_under(self.model, prefix)
-        mend(self.model, (), [identity.sources])
+        apply_fixes(self.model, (), [identity.sources])
 
     def shrink_buffers(self):
         listener.shrink_buffers(self.model)
@@ -89,12 +89,12 @@ def fit_to_envoy(config):
 
 
 def pin_responses(config):
-    mend(config.model, (), pinning.REQUIREMENTS)
+    apply_fixes(config.model, (), pinning.REQUIREMENTS)
 
 
 def count_usage(config, address, admin):
     listener.set_admin(config.model, admin)
-    fulfil(config.model, Wish(["vllm"], counts_usage=True, usage_address=address))
+    apply_options(config.model, Options(["vllm"], counts_usage=True, usage_address=address))
 
 
 def cel_tree(expression):

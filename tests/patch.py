@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from tests.common import ROOT
 
 OPERATORS = ROOT / "tests/cases/operators"

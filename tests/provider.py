@@ -11,7 +11,7 @@ import jwt
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.envoy.gateway.tokens import Issuer, add_tokens
 from extproc.local import certs
 from extproc.local.child import free_port

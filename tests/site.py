@@ -5,11 +5,11 @@ import ssl
 
 import httpx
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.local.child import free_port
 from extproc.local.gateway import Gateway
 from extproc.local.state import State
-from extproc.upstream import Upstream
 from tests.common import SECRET, eventually
 from tests.configs import EnvoyConfig
 from tests.people import TENANTS, bearer

@@ -4,7 +4,7 @@ import json
 
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from tests.people import KEYS
 
 CODES = {"isolated": 0, "leak": 1, "inconclusive": 3}

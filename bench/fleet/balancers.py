@@ -11,13 +11,13 @@ import httpx
 
 from bench.fleet.workloads import TENANTS
 from bench.rig import HERE, Rig, unlimited_config
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.envoy.gateway.replicas import set_replicas
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 from extproc.tenants import keys
-from extproc.upstream import Upstream
 
 HOST = "127.0.0.1"
 

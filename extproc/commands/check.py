@@ -14,8 +14,8 @@ from extproc import __version__
 from extproc.commands.options import Judging, extra, option, printable, read_config
 
 if TYPE_CHECKING:
+    from extproc.check.findings import Finding
     from extproc.envoy.config import Config
-    from extproc.findings import Finding
 
 _NEVER_SEEN = ("the network", "the flags of `saltgate serve`", "vLLM's version")
 _ENVOYS_RESOURCES = re.compile(r"(static|dynamic)(_r|R)esources\W*:")
@@ -46,30 +46,29 @@ def check(
     with extra("check"):
         import envoy_data_plane  # noqa: F401 (it is loaded late, and its lack must not pass for a verdict)
 
-    from extproc import accept
-    from extproc.engine import connector, flags
-    from extproc.engine.command import Command
+    from extproc.check import acceptance, kv_connectors, vllm_flags
+    from extproc.check.findings import in_order, is_sound
+    from extproc.check.vllm_command import Command
     from extproc.envoy.check import check as check_envoy
     from extproc.envoy.survey import Survey
-    from extproc.findings import in_order, is_sound
 
-    accepted = list(map(accept.Acceptance.parse, accepts))
+    accepted = list(map(acceptance.Acceptance.parse, accepts))
     with _reading("--kv-transfer-config"):
-        connectors = connector.parse(kv_transfer_config) if kv_transfer_config else []
+        connectors = kv_connectors.parse(kv_transfer_config) if kv_transfer_config else []
     findings = []
     if vllm_command is not None:
         with _reading("--vllm-command"):
             vllm = Command.parse(vllm_command)
-            connectors += flags.connectors(vllm)
-            findings += flags.check(vllm)
+            connectors += vllm_flags.connectors(vllm)
+            findings += vllm_flags.check(vllm)
     content, name = read_config(str(envoy_config))
     surveys = [Survey(config, clusters) for config in _configs(content, name)]
     for survey in surveys:
         findings += check_envoy(survey.config, clusters)
-        findings += [finding for kv in connectors for finding in connector.check(kv, survey.guarded)]
-    findings = accept.apply(accepted, in_order(findings))
+        findings += [finding for kv in connectors for finding in kv_connectors.check(kv, survey.guarded)]
+    findings = acceptance.apply(accepted, in_order(findings))
     engines = sorted({cluster for survey in surveys for cluster in survey.engines})
-    sound, unused = is_sound(findings), accept.unused(accepted, findings)
+    sound, unused = is_sound(findings), acceptance.unused(accepted, findings)
     unseen = [*_NEVER_SEEN, "vLLM's flags" if vllm_command is None else "vLLM's other environment variables"]
     if as_json:
         report = {"version": __version__, "sound": sound, "findings": list(map(_as_json, findings))}
@@ -118,4 +117,4 @@ def _lines(finding: "Finding") -> list[str]:
 
 
 def _as_json(finding: "Finding") -> dict[str, object]:
-    return {name: value for name, value in vars(finding).items() if name != "mend"}
+    return {name: value for name, value in vars(finding).items() if name != "autofix"}

@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 
 from extproc.commands.listing import json_option, print_columns, print_json, say_what_is_new, tenants_option
 from extproc.commands.options import Parsed, option
+from extproc.common.problem import Problem
 from extproc.isolation.identity import KEY_ID_LENGTH, Key, Tenants, header_name, today
-from extproc.problem import Problem
 from extproc.tenants import edits, keys
 from extproc.tenants import file as tenants_file
 

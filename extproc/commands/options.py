@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import click
 
+from extproc.common.problem import Problem
 from extproc.isolation.settings import SETTINGS, parse_setting
-from extproc.problem import Problem
 from extproc.yamltext.reading import MAX_FILE_BYTES
 
 Command = TypeVar("Command", bound=Callable[..., Any])

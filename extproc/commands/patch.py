@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import click
 
-from extproc.address import Address
 from extproc.commands.options import Parsed, extra, given_settings, option, printable, read_config, setting_options
+from extproc.common.address import Address
 
 
 @click.command()
@@ -47,14 +47,14 @@ def patch(
     with extra("patch"):
         import envoy_data_plane  # noqa: F401 (it is loaded late)
 
-    from extproc.envoy.patch import Wish
+    from extproc.envoy.patch import Options
     from extproc.envoy.patch import patch as patch_envoy
 
     if usage_address and (not usage or usage_address.is_named):
         raise click.UsageError("--usage-address needs --usage, and an IP address as its host.")
     content, name = read_config(envoy_config)
-    wish = Wish(clusters, sidecars, given_settings(flags), shadow, usage, usage_address, log_fields)
-    patched = patch_envoy(content, name, wish)
+    options = Options(clusters, sidecars, given_settings(flags), shadow, usage, usage_address, log_fields)
+    patched = patch_envoy(content, name, options)
     click.echo(b"".join(_diff(content, patched.content, envoy_config)) if diff else patched.content, nl=False)
     for note in patched.notes:
         click.echo(printable(note), err=True)

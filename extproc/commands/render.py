@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from extproc.commands.options import GATEWAY_FILE, option
-from extproc.files import write_atomically
+from extproc.common.files import write_atomically
 
 
 @click.command()

@@ -9,13 +9,13 @@ import click
 from click.core import ParameterSource
 from msgspec.structs import replace
 
-from extproc.address import Address
 from extproc.commands.options import FILE, GATEWAY_FILE, PATH, Parsed, extra, given_settings, option, setting_options
+from extproc.common.address import Address
 from extproc.isolation.settings import PREFIX, Settings
 
 if TYPE_CHECKING:
+    from extproc.common.upstream import Upstream
     from extproc.envoy.gateway.description import Description
-    from extproc.upstream import Upstream
 
 workers_option = option(
     "--workers", type=click.IntRange(1, 256), default=1, help="Sidecar processes, each with a socket."
@@ -161,7 +161,7 @@ def _described_for_sidecar(path: Path, listen: Address, workers: int) -> "Descri
 
 
 def _clusters(urls: tuple[str, ...], ca: Path | None) -> list[list["Upstream"]]:
-    from extproc.upstream import parse_clusters
+    from extproc.common.upstream import parse_clusters
 
     try:
         return parse_clusters(urls, ca)
@@ -290,8 +290,8 @@ def stand_in(
 ) -> None:
     """Run the stand-in engine: no model, only a model of vLLM's caches."""
     with extra("standin"):
+        from extproc.common.public_prompts import load
         from extproc.local.standin import cache, engine, server
-        from extproc.public_prompts import load
 
     external = cache.ExternalTier(external_cache, require_cache_salt, key_namespace) if external_cache else None
     public = server.public_tokens(load(public_prompts)) if public_prompts else []

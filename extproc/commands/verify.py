@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import click
 
-from extproc.address import Address
 from extproc.commands.options import FILE, PATH, Judging, Parsed, extra, option
-from extproc.problem import Problem
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 
 KEY_FILE = click.Path(path_type=Path, exists=True, dir_okay=False)  # not resolved, since a renewal may swap a link
 
@@ -100,7 +100,7 @@ def verify(
     KEY_COLLEAGUE may hold the key of another user in A's tenant. Exits 0 if isolated, 1 on a leak, 3 if inconclusive.
     """
     with extra("verify"):
-        from extproc.public_prompts import load
+        from extproc.common.public_prompts import load
         from extproc.verify import terminal
         from extproc.verify.caller import find_caller
         from extproc.verify.options import Options

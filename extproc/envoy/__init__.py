@@ -1,5 +1,5 @@
 """One model of Envoy's config, for `check`, `patch` and `up`.
 
 text ─▶ config.py ─▶ model.py ─▶ survey.py ─▶ requirements/ ─▶ findings ─▶ check.py prints them
-                                                    └────────▶ mends ────▶ patch.py, up
+                                                    └────────▶ autofixes ────▶ patch.py, up
 """

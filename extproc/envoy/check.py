@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from extproc.check.findings import Finding, in_order
 from extproc.envoy import requirements
 from extproc.envoy.config import Config
 from extproc.envoy.survey import Survey
-from extproc.findings import Finding, in_order
 
 
 def check(config: Config, named: Sequence[str] = ()) -> list[Finding]:

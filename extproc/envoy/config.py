@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from extproc.common.problem import Problem
 from extproc.envoy.message import Json, Origin, Position, camel
 from extproc.envoy.model import bootstrap as dumps
 from extproc.envoy.model.bootstrap import Bootstrap
@@ -12,7 +13,6 @@ from extproc.envoy.model.clusters import Cluster, LoadAssignment
 from extproc.envoy.model.common import Named
 from extproc.envoy.model.listeners import FilterChain, Listener, Manager
 from extproc.envoy.model.routes import RouteTable
-from extproc.problem import Problem
 from extproc.yamltext import reading
 from extproc.yamltext.layout import Layout
 from extproc.yamltext.reading import Mapping, SavedText

@@ -8,6 +8,7 @@ headers and a body. So an identity from metadata or a certificate is written int
 
 import json
 
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.message import TYPE_URL, Json
@@ -20,7 +21,6 @@ from extproc.envoy.survey import Survey
 from extproc.isolation.identity import KEY_HEADERS, Source
 from extproc.isolation.settings import PREFIX, REHEARSAL_HEADERS, Settings
 from extproc.isolation.tokens import Tokens
-from extproc.problem import Problem
 from extproc.yamltext.reading import copied
 
 NAME = "saltgate-shadow"

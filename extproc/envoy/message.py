@@ -1,6 +1,6 @@
-"""Typed views of a config's data. model.py declares Envoy's messages with them.
+"""Typed views of a config's data. The package model/ declares Envoy's messages with them.
 
-A view reads and writes the file's own data, so what a mend changes is what gets printed. It reads one field at a time:
+A view reads and writes the file's own data, so what a fix changes is what gets printed. It reads one field at a time:
 parsing a whole config would fail on any extension that we don't know, however harmless. A message that is absent is
 false, its fields have their defaults, and writing to it makes it.
 """
@@ -13,7 +13,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 from extproc.yamltext.reading import copied
 
 Json = dict[str, Any]
@@ -73,6 +73,10 @@ class Message:
     @property
     def place(self) -> str:
         return self.position.place or "bootstrap"
+
+    @property
+    def file(self) -> str:
+        return self.position.origin.file
 
     @property
     def data(self) -> Json:

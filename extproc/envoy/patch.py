@@ -1,24 +1,24 @@
-"""Writes the operator's wishes into a config, applies the mend of each finding, and has `check` judge the result."""
+"""Writes the operator's options into a config, fixes each finding, and has `check` judge the result."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from extproc.address import Address
+from extproc.check.findings import Finding, Level
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.envoy import dry_run
 from extproc.envoy.check import check
 from extproc.envoy.config import Config, ConfigFile
-from extproc.envoy.requirements import MENDABLE, Requirement, processor, reachability, settings, sidecar, usage
+from extproc.envoy.requirements import FIXABLE, Requirement, processor, reachability, settings, sidecar, usage
 from extproc.envoy.survey import Survey
-from extproc.findings import Finding, Level
 from extproc.isolation.settings import parse_setting
-from extproc.problem import Problem
 from extproc.yamltext.reading import copied
 
 _MOST_ROUNDS = 5
 
 
 @dataclass(frozen=True)
-class Wish:
+class Options:
     clusters: Sequence[str]
     sidecars: Sequence[Address] = ()
     """Without any, the config's own stay, or else envoy.yaml's socket."""
@@ -36,27 +36,27 @@ class Patched:
     """What the operator should know."""
 
 
-def patch(content: bytes, name: str, wish: Wish) -> Patched:
+def patch(content: bytes, name: str, options: Options) -> Patched:
     """A dry run is refused wherever the real one would be, and rehearses exactly its settings."""
-    file, config, rehearsed = _open(content, name, wish)
-    on_listeners = {key: text for key, text in wish.settings.items() if key != "path-prefix"}
-    notes = [*_changes(config, wish.clusters, on_listeners)]
-    notes += fulfil(config, replace(wish, settings={**rehearsed, **on_listeners}))
+    file, config, rehearsed = _open(content, name, options)
+    on_listeners = {key: text for key, text in options.settings.items() if key != "path-prefix"}
+    notes = [*_changes(config, options.clusters, on_listeners)]
+    notes += apply_options(config, replace(options, settings={**rehearsed, **on_listeners}))
     enforcing = file.content()
-    findings = check(ConfigFile(enforcing, name).configs[0], wish.clusters)
+    findings = check(ConfigFile(enforcing, name).configs[0], options.clusters)
     if errors := [finding for finding in findings if finding.level is Level.ERROR]:
         reasons = "".join(f"\n  {_told(error)}" for error in errors)
-        raise Problem(f"The result would not be safe. Mend this first:{reasons}")
-    _require_prefix(Survey(config, wish.clusters), wish.settings.get("path-prefix"))
-    if not wish.is_dry_run:
+        raise Problem(f"The result would not be safe. Fix this first:{reasons}")
+    _require_prefix(Survey(config, options.clusters), options.settings.get("path-prefix"))
+    if not options.is_dry_run:
         return Patched(enforcing, [*dict.fromkeys(notes), *_still_open(findings)])
-    file, unenforced, _ = _open(content, name, wish)
-    dry_run.add(Survey(unenforced, wish.clusters), Survey(config, wish.clusters))
+    file, unenforced, _ = _open(content, name, options)
+    dry_run.add(Survey(unenforced, options.clusters), Survey(config, options.clusters))
     note = "This is a dry run, and nothing is enforced. What follows is about the config without --shadow."
     return Patched(file.content(), [note, *_still_open(findings)])
 
 
-def _open(content: bytes, name: str, wish: Wish) -> tuple[ConfigFile, Config, settings.Texts]:
+def _open(content: bytes, name: str, options: Options) -> tuple[ConfigFile, Config, settings.Texts]:
     """Takes a dry run out, and gives the settings that it had."""
     file = ConfigFile(content, name)
     config, *others = file.configs
@@ -64,35 +64,35 @@ def _open(content: bytes, name: str, wish: Wish) -> tuple[ConfigFile, Config, se
         raise Problem(f"{name} is a dump. patch takes the file that Envoy starts with, or a ConfigMap that holds it.")
     if others:
         raise Problem(f"{name} holds {len(file.configs)} Envoy configs. Give patch one at a time.")
-    if unseen := next(reachability.unseen_routes(Survey(config, wish.clusters)), None):
+    if unseen := next(reachability.unseen_routes(Survey(config, options.clusters)), None):
         raise Problem(f"patch can't see every route of {unseen.place}. {unseen.danger} Add saltgate where they are.")
     return file, config, dry_run.take_out(config)
 
 
-def fulfil(config: Config, wish: Wish) -> list[str]:
+def apply_options(config: Config, options: Options) -> list[str]:
     """Changes the config, and gives what the operator should know. `up` uses it too."""
-    notes = mend(config, wish.clusters, [processor.presence])
-    notes += settings.apply(Survey(config, wish.clusters), wish.settings)
-    survey = Survey(config, wish.clusters)
-    for cluster in survey.clusters_named(survey.sidecars) if wish.sidecars else ():
-        sidecar.point(cluster, wish.sidecars)
-    notes += mend(config, wish.clusters, MENDABLE)
+    notes = apply_fixes(config, options.clusters, [processor.presence])
+    notes += settings.apply(Survey(config, options.clusters), options.settings)
+    survey = Survey(config, options.clusters)
+    for cluster in survey.clusters_named(survey.sidecars) if options.sidecars else ():
+        sidecar.point(cluster, options.sidecars)
+    notes += apply_fixes(config, options.clusters, FIXABLE)
     # These come last, so that it makes no difference whether an earlier run has added the rest.
-    if wish.logs_callers:
-        usage.log_callers(Survey(config, wish.clusters))
-    if wish.counts_usage:
-        usage.count_tokens(Survey(config, wish.clusters), wish.usage_address)
-    return notes + mend(config, wish.clusters, usage.REQUIREMENTS)
+    if options.logs_callers:
+        usage.log_callers(Survey(config, options.clusters))
+    if options.counts_usage:
+        usage.count_tokens(Survey(config, options.clusters), options.usage_address)
+    return notes + apply_fixes(config, options.clusters, usage.REQUIREMENTS)
 
 
-def mend(config: Config, named: Sequence[str], requirements: Sequence[Requirement]) -> list[str]:
-    """One mend can bring another finding to light, so it goes on until nothing changes."""
+def apply_fixes(config: Config, named: Sequence[str], requirements: Sequence[Requirement]) -> list[str]:
+    """One autofix can bring another finding to light, so it goes on until nothing changes."""
     notes: list[str] = []
     for _ in range(_MOST_ROUNDS):
         before, survey = copied(config.bootstrap.data), Survey(config, named)
         for requirement in requirements:
-            if mends := [finding.mend for finding in dict.fromkeys(requirement(survey)) if finding.mend]:
-                notes += filter(None, [apply() for apply in mends])
+            if autofixes := [finding.autofix for finding in dict.fromkeys(requirement(survey)) if finding.autofix]:
+                notes += filter(None, [apply() for apply in autofixes])
                 survey = Survey(config, named)
         if config.bootstrap.data == before:
             break

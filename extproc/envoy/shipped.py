@@ -1,4 +1,4 @@
-"""The parts of envoy/envoy.yaml that mends copy. They are written there and nowhere else."""
+"""The parts of envoy/envoy.yaml that autofixes copy. They are written there and nowhere else."""
 
 from importlib import resources
 

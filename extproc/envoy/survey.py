@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from extproc.common.problem import Problem
 from extproc.envoy.config import Config
 from extproc.envoy.gate_forms import has_gate
 from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import Address
 from extproc.envoy.route_paths import Elsewhere, Filter, RoutePath, find_paths
-from extproc.problem import Problem
 
 _THIS_HOST = ("localhost", "127.0.0.1", "::1", "0.0.0.0", "::")
 Server = tuple[str, int]

@@ -8,7 +8,7 @@ from extproc.isolation.headers import is_removed
 from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
-from extproc.isolation.scope import Scope, Wishes, narrowest, read_wishes
+from extproc.isolation.scope import Requested, Scope, narrowest, read_requested
 from extproc.isolation.settings import Settings
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -22,7 +22,7 @@ class Admission(Struct, frozen=True):
     models: Access
     scope: Scope | None
     """The narrowest choice so far; a session id has yet to be applied. None on an endpoint without a salt."""
-    wishes: Wishes
+    requested: Requested
     size: int | None
     """The body's length, where the client declared it."""
     remove_headers: list[str]
@@ -40,15 +40,17 @@ def admit(request: Request, endpoint: Endpoint, identity: Identity, models: Acce
     remove = [name for name in request.headers if name in identity.headers or is_removed(name, dropped)]
     # vLLM doesn't understand a repeated content type.
     headers = {"content-type": "application/json"} if size != 0 and b"," in request.first("content-type") else {}
-    scope, wishes = None, Wishes()
+    scope, requested = None, Requested()
     if endpoint.scoped:
-        wishes = read_wishes(request)
-        scope = narrowest(settings.scope, identity.scope, wishes.scope, has_user=identity.user is not None)
-        if not wishes.store and not endpoint.carries_kv_params:
+        requested = read_requested(request)
+        scope = narrowest(settings.scope, identity.scope, requested.scope, has_user=identity.user is not None)
+        if not requested.store and not endpoint.carries_kv_params:
             raise Refusal(400, "store_unsupported", "This endpoint can't honour x-cache-store: false. Leave it out.")
     path_id = endpoint.id_in(request.path, settings.path_prefix)
-    conversation = wishes.session or request.text("x-session-id") or request.text("x-claude-code-session-id")
-    return Admission(settings, endpoint, identity, models, scope, wishes, size, remove, headers, path_id, conversation)
+    conversation = requested.session or request.text("x-session-id") or request.text("x-claude-code-session-id")
+    return Admission(
+        settings, endpoint, identity, models, scope, requested, size, remove, headers, path_id, conversation
+    )
 
 
 def _check_caller(identity: Identity) -> None:

@@ -45,7 +45,7 @@ class Draft(Struct):
     @property
     def keep_out(self) -> bool:
         """Whether nothing of this request may be stored outside vLLM's own cache."""
-        return self.scope is Scope.request or not self.admission.wishes.store
+        return self.scope is Scope.request or not self.admission.requested.store
 
     def __repr__(self) -> str:
         return "Draft(...)"

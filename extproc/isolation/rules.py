@@ -29,12 +29,12 @@ def _refuse(draft: Draft) -> None:
     if isinstance(draft.body.get("nvext"), list):
         raise Refusal(*parts.ARRAY_FOR_OBJECT)
     # vLLM loses kv_transfer_params in a beam search.
-    if not draft.admission.wishes.store and is_on(draft.body.get("use_beam_search")):
+    if not draft.admission.requested.store and is_on(draft.body.get("use_beam_search")):
         raise Refusal(400, "store_unsupported", "use_beam_search can't honour x-cache-store: false. Leave one out.")
 
 
 def _settle_scope(draft: Draft) -> None:
-    admission, session = draft.admission, draft.admission.wishes.session
+    admission, session = draft.admission, draft.admission.requested.session
     if admission.scope is None:
         return
     if session is None and admission.settings.client_salt == "narrow":

@@ -8,7 +8,7 @@ from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 
 MAX_SESSION_BYTES = 256
-_WISH_HEADERS = frozenset(("x-cache-scope", "x-cache-session", "x-cache-store"))
+_CACHE_HEADERS = frozenset(("x-cache-scope", "x-cache-session", "x-cache-store"))
 
 
 class Scope(IntEnum):
@@ -27,7 +27,7 @@ class Scope(IntEnum):
         return cls[word]
 
 
-class Wishes(Struct, frozen=True):
+class Requested(Struct, frozen=True):
     """What the client's x-cache-* headers ask for."""
 
     scope: Scope = Scope.none
@@ -35,9 +35,9 @@ class Wishes(Struct, frozen=True):
     store: bool = True
 
 
-def read_wishes(request: Request) -> Wishes:
-    if _WISH_HEADERS.isdisjoint(request.headers):
-        return Wishes()
+def read_requested(request: Request) -> Requested:
+    if _CACHE_HEADERS.isdisjoint(request.headers):
+        return Requested()
     scope = _header(request, "x-cache-scope") or "none"
     session = _header(request, "x-cache-session")
     store = _header(request, "x-cache-store") or "true"
@@ -45,7 +45,7 @@ def read_wishes(request: Request) -> Wishes:
         raise Refusal(400, "bad_cache_header", "x-cache-scope must be tenant, user, session or request, in lower case.")
     if store not in ("true", "false"):
         raise Refusal(400, "bad_cache_header", "x-cache-store must be true or false, in lower case.")
-    return Wishes(Scope[scope], session and session_id(session, "x-cache-session"), store == "true")
+    return Requested(Scope[scope], session and session_id(session, "x-cache-session"), store == "true")
 
 
 def _header(request: Request, name: str) -> str | None:

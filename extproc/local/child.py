@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)

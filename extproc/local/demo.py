@@ -11,7 +11,7 @@ from typing import Any
 
 import httpx
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 
 def run(url: str, ca: Path | None, key_files: Mapping[str, Path]) -> str:

@@ -15,20 +15,20 @@ from typing import Any
 
 import httpx
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.files import write_atomically
+from extproc.common.problem import Problem
+from extproc.common.upstream import Upstream, system_ca
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.description import Description, Tls
 from extproc.envoy.gateway.render import Host, dump, render
 from extproc.envoy.requirements import sidecar
-from extproc.files import write_atomically
 from extproc.local.child import Child, free_port
 from extproc.local.renewal import Certificate
 from extproc.local.state import State
-from extproc.problem import Problem
 from extproc.sidecar.secret import KEY_VARIABLE, VARIABLE, load_engine_key
-from extproc.upstream import Upstream, system_ca
 
 # -P keeps the current folder off the module path.
 PYTHON = (sys.executable, "-P")

@@ -4,10 +4,10 @@ import ssl
 from contextlib import suppress
 from pathlib import Path
 
+from extproc.common.files import write_atomically
+from extproc.common.problem import Problem
 from extproc.envoy.gateway.description import Tls
 from extproc.envoy.gateway.listener import certificate_file
-from extproc.files import write_atomically
-from extproc.problem import Problem
 
 
 def require_pair(certificate: Path, key: Path) -> None:

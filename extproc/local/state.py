@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from extproc.files import locked, write_atomically
+from extproc.common.files import locked, write_atomically
+from extproc.common.problem import Problem
 from extproc.isolation.identity import Key, key_hash
 from extproc.local import certs
-from extproc.problem import Problem
 from extproc.sidecar import secret
 from extproc.tenants import edits, keys
 from extproc.tenants import file as tenants_file

@@ -15,18 +15,18 @@ import httpx
 import msgspec
 from msgspec.structs import replace
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.files import write_atomically
+from extproc.common.problem import Problem
+from extproc.common.upstream import Upstream
 from extproc.envoy.gateway.description import Description, Tls
-from extproc.files import write_atomically
 from extproc.local import demo
 from extproc.local.gateway import Gateway, find_envoy, is_current_envoy
 from extproc.local.renewal import require_authorities, require_pair
 from extproc.local.state import DEMO_TENANTS, State
-from extproc.problem import Problem
 from extproc.sidecar.log import log
 from extproc.sidecar.secret import load_engine_key, load_secret
 from extproc.tenants import file as tenants_file
-from extproc.upstream import Upstream
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from http.server import ThreadingHTTPServer
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from extproc.address import Address
+from extproc.common.address import Address
 
 
 def start(

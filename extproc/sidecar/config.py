@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.isolation.catalog import Catalog
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
@@ -35,7 +35,7 @@ class Config:
 
 
 @dataclass(frozen=True)
-class Orders:
+class WorkerUpdate:
     """What the supervisor tells a worker, several times a second."""
 
     secret: Secret

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 import httpx
 import msgspec
 
+from extproc.common.upstream import Upstream
 from extproc.isolation.catalog import Catalog, Model
 from extproc.sidecar.log import log
-from extproc.upstream import Upstream
 
 _REFRESH_SECONDS = 3
 _RETRY_SECONDS = 0.5

@@ -38,7 +38,7 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True)
-class Knowledge:
+class Snapshot:
     """What the supervisor has told us."""
 
     secret: Secret
@@ -61,7 +61,7 @@ class Processor:
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
     crowds: Crowds = field(default_factory=Crowds)
-    knowledge: Knowledge = field(init=False)
+    snapshot: Snapshot = field(init=False)
     """Set before the first call, and replaced whenever it changes."""
 
     def __post_init__(self) -> None:
@@ -69,10 +69,10 @@ class Processor:
 
     async def process(self, stream: Stream) -> bytes:
         """Returns the last reply. It ends the call, so that the sidecar can restart during the response."""
-        call = Call(self.knowledge.tenants)
+        call = Call(self.snapshot.tenants)
         try:
             admission = self._on_headers(await stream.read(), stream.invocation_metadata(), call)
-            if answer := model_list.answer(call.request, admission, self.knowledge.catalog):
+            if answer := model_list.answer(call.request, admission, self.snapshot.catalog):
                 self.journal.answered(call)
                 return messages.answer_reply(answer, admission.identity)
             decision = await self._on_body(stream, admission, call)
@@ -97,13 +97,13 @@ class Processor:
         call.request, safe_mode = messages.read_headers(_present(message))
         if not safe_mode:  # in the other modes Envoy can forward bytes that we never saw, even past a gate
             raise Refusal(500, "wrong_mode", _WRONG_MODE)
-        if not self.knowledge.is_current:
+        if not self.snapshot.is_current:
             raise Refusal(503, "out_of_date", _OUT_OF_DATE)
         settings = self._settings(tuple(metadata))
         call.shadow = settings.shadow
         call.endpoint = endpoints.find(call.request, settings.path_prefix, settings.open)
         call.identity = identify(call.request, call.tenants, *settings.sources())
-        models = access_of(call.identity, call.tenants, self.knowledge.catalog)
+        models = access_of(call.identity, call.tenants, self.snapshot.catalog)
         admission = admit(call.request, call.endpoint, call.identity, models, settings)
         self.rates.charge(call.identity.tenant, call.identity.rate, call.shadow)
         return admission
@@ -111,7 +111,7 @@ class Processor:
     async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
         ask_for_time = partial(stream.write, messages.MORE_TIME)
         if not admission.endpoint.has_body:
-            return await self.scheduler.decide(b"{}", admission, self.knowledge.secret, ask_for_time)
+            return await self.scheduler.decide(b"{}", admission, self.snapshot.secret, ask_for_time)
         call.stop_clock()
         upload = self.uploads.join(admission.identity.tenant, admission.size)
         try:
@@ -119,7 +119,7 @@ class Processor:
             await stream.write(messages.SEND_THE_BODY)
             # The body gets no name here, so that the scheduler can free it early.
             return await self.scheduler.decide(
-                self._content(await stream.read(), upload, call), admission, self.knowledge.secret, ask_for_time
+                self._content(await stream.read(), upload, call), admission, self.snapshot.secret, ask_for_time
             )
         finally:
             self.uploads.end(upload)

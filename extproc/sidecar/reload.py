@@ -9,9 +9,9 @@ from datetime import date
 from operator import attrgetter
 from pathlib import Path
 
+from extproc.common.problem import Problem
 from extproc.isolation.identity import Tenants
 from extproc.isolation.salt import Secret
-from extproc.problem import Problem
 from extproc.sidecar import secret
 from extproc.sidecar.log import log
 from extproc.tenants import file as tenants_file

@@ -5,9 +5,9 @@ import re
 import secrets
 from pathlib import Path
 
-from extproc.files import write_atomically
+from extproc.common.files import write_atomically
+from extproc.common.problem import Problem
 from extproc.isolation.salt import Secret
-from extproc.problem import Problem
 
 VARIABLE = "CACHE_SALT_SECRET"
 KEY_VARIABLE = "VLLM_API_KEY"

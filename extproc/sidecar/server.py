@@ -16,10 +16,10 @@ from extproc.sidecar import process, transport, tuning
 from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Uploads
-from extproc.sidecar.config import Config, Orders
+from extproc.sidecar.config import Config, WorkerUpdate
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import die, flush, log, log_fault, take_over
-from extproc.sidecar.processor import Knowledge, Processor, Stream
+from extproc.sidecar.processor import Processor, Snapshot, Stream
 from extproc.sidecar.tally import Tally
 from extproc.tenants.file import collector_paused
 
@@ -69,10 +69,10 @@ class Worker:
         loop = asyncio.get_running_loop()
         self._stop_signal: asyncio.Future[int] = loop.create_future()
 
-        def obey(orders: Orders) -> Tally:
-            return asyncio.run_coroutine_threadsafe(self._obey(orders), loop).result()
+        def take_update(update: WorkerUpdate) -> Tally:
+            return asyncio.run_coroutine_threadsafe(self._take_update(update), loop).result()
 
-        threading.Thread(target=process.answer, args=(supervisor, obey), daemon=True).start()
+        threading.Thread(target=process.answer, args=(supervisor, take_update), daemon=True).start()
         async with asyncio.TaskGroup() as tasks:  # if one fails, the worker ends
             chores = [tasks.create_task(chore) for chore in (tuning.keep_trimming(), self._report_health())]
             if await self._stop_signal == signal.SIGTERM:
@@ -82,28 +82,28 @@ class Worker:
                 chore.cancel()
         self.processor.scheduler.close()
 
-    async def _obey(self, orders: Orders) -> Tally:
-        """The first orders bring the tenants, so no request is served without them."""
-        catalog = self.processor.knowledge.catalog if self._server else None
+    async def _take_update(self, update: WorkerUpdate) -> Tally:
+        """The first update brings the tenants, so no request is served without them."""
+        catalog = self.processor.snapshot.catalog if self._server else None
         with collector_paused():
-            tenants = pickle.loads(orders.tenants) if orders.tenants else self.processor.knowledge.tenants
-        self.processor.knowledge = Knowledge(orders.secret, tenants, orders.catalog or catalog, orders.expires)
-        if orders.tenants:
+            tenants = pickle.loads(update.tenants) if update.tenants else self.processor.snapshot.tenants
+        self.processor.snapshot = Snapshot(update.secret, tenants, update.catalog or catalog, update.expires)
+        if update.tenants:
             if self._server is None:
                 await self._listen()
                 log("info", "serving", listen=str(self.address), keys=len(tenants.keys))
             else:
                 log("info", "tenants_reloaded", tenants=len(tenants.policies), keys=len(tenants.keys))
-        if orders.stop_signal and not self._stop_signal.done():
-            self._stop_signal.set_result(orders.stop_signal)
+        if update.stop_signal and not self._stop_signal.done():
+            self._stop_signal.set_result(update.stop_signal)
         return self.tally.hand_over()
 
     async def _report_health(self) -> None:
-        """A worker whose knowledge has expired refuses every request. This lets Envoy turn to another sidecar."""
+        """A worker whose snapshot has expired refuses every request. This lets Envoy turn to another sidecar."""
         was_current, statuses = True, health_pb2.HealthCheckResponse
         while True:
             await asyncio.sleep(_HEALTH_SECONDS)
-            if self._checks and (is_current := self.processor.knowledge.is_current) != was_current:
+            if self._checks and (is_current := self.processor.snapshot.is_current) != was_current:
                 was_current = is_current
                 log(*(("info", "up_to_date") if is_current else ("error", "out_of_date")))
                 await self._checks.set("", statuses.SERVING if is_current else statuses.NOT_SERVING)

@@ -1,8 +1,8 @@
 """`saltgate serve`. This process follows the files and vLLM's models, serves the metrics, and keeps the workers alive.
 
 Each worker has a socket of its own. Envoy keeps one connection a thread to an address, so on a shared socket most
-workers would get nothing. Several times a second each worker gets its orders, and answers with what it has counted.
-The orders expire, so a worker stops serving if this process, or its look at a file, hangs.
+workers would get nothing. Several times a second each worker gets an update, and answers with what it has counted.
+An update expires, so a worker stops serving if this process, or its look at a file, hangs.
 """
 
 import signal
@@ -12,16 +12,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from extproc.common.problem import Problem
+from extproc.common.upstream import Upstream
 from extproc.isolation.catalog import Catalog
-from extproc.problem import Problem
 from extproc.sidecar import admin, log
 from extproc.sidecar.bounds.rates import Rates
-from extproc.sidecar.config import Config, Orders
+from extproc.sidecar.config import Config, WorkerUpdate
 from extproc.sidecar.metrics import Metrics, StateMetrics
 from extproc.sidecar.model_reader import ModelReader
 from extproc.sidecar.process import Process
 from extproc.sidecar.reload import SecretFile, TenantsFile
-from extproc.upstream import Upstream
 
 _ASK_SECONDS = 0.1
 _UNHEALTHY_SECONDS = 2
@@ -140,7 +140,7 @@ class Keeper(threading.Thread):
 
     def _give_orders(self, worker: Process) -> None:
         snapshot, catalog = self._sources.tenants.snapshot, self._sources.models.catalog
-        orders = Orders(
+        update = WorkerUpdate(
             self._sources.secret.secret,
             None if snapshot is self.delivered else snapshot,
             None if catalog is self._delivered_catalog else catalog,
@@ -148,7 +148,7 @@ class Keeper(threading.Thread):
             self.stop_signal,
         )
         asked = time.monotonic()
-        self._metrics.add(worker.call([orders], _HUNG_SECONDS if self.delivered else _START_SECONDS))
+        self._metrics.add(worker.call([update], _HUNG_SECONDS if self.delivered else _START_SECONDS))
         self._counted_until = asked
         self.delivered, self._delivered_catalog = snapshot, catalog
-        self._ever_served, self._healthy_until = True, min(time.monotonic() + _UNHEALTHY_SECONDS, orders.expires)
+        self._ever_served, self._healthy_until = True, min(time.monotonic() + _UNHEALTHY_SECONDS, update.expires)

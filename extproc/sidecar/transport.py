@@ -13,8 +13,8 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 
-from extproc.address import Address
-from extproc.problem import Problem
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.sidecar.config import TlsFiles
 from extproc.sidecar.log import log
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from extproc.files import locked, write_atomically
+from extproc.common.files import locked, write_atomically
+from extproc.common.problem import Problem
 from extproc.isolation.identity import GENERATED_KEY, Policy, Tenants
-from extproc.problem import Problem
 from extproc.tenants import file
 from extproc.yamltext.layout import Layout, Quoted
 from extproc.yamltext.reading import SavedText, opened

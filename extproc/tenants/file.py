@@ -17,10 +17,10 @@ from typing import Literal, TypeVar
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from extproc.common.problem import Problem
 from extproc.isolation.catalog import MAX_NAME_BYTES, is_model_name
 from extproc.isolation.identity import ALL_MODELS, UNLIMITED, Defaults, Key, Policy, Tenants, header_name
 from extproc.isolation.scope import Scope
-from extproc.problem import Problem
 from extproc.yamltext.reading import SavedText
 
 DEFAULT_PATH = Path(".saltgate/tenants.yaml")

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
+from extproc.common.problem import Problem
 from extproc.isolation.identity import Key, Tenants, key_hash
-from extproc.problem import Problem
 from extproc.tenants import edits, file
 from extproc.yamltext.layout import OneLine, Quoted
 from extproc.yamltext.reading import Bare, opened

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from functools import partial
 from threading import Event
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.verify import exposure, gaps, restart
 from extproc.verify.fleet import UNSTEERED, Fleet, Job, side_by_side
 from extproc.verify.options import Options

@@ -7,8 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from extproc.common.problem import Problem
 from extproc.isolation.identity import KEY_ID_LENGTH, key_hash
-from extproc.problem import Problem
 
 _MOST_KEY_LETTERS = 2**16
 

@@ -8,7 +8,7 @@ from functools import cache
 
 import httpx
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.isolation.endpoints import UNSAFE
 from extproc.verify.apis import APIS, Case, Mode
 from extproc.verify.caller import NOBODY, Caller

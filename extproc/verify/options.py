@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from extproc.address import Address
-from extproc.public_prompts import Entry
+from extproc.common.address import Address
+from extproc.common.public_prompts import Entry
 from extproc.verify.caller import Caller
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from extproc.public_prompts import Entry
+from extproc.common.public_prompts import Entry
 from extproc.verify.apis import Api, Case, Json
 from extproc.verify.fleet import UNSTEERED
 from extproc.verify.prompts import Prompts

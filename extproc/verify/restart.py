@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from extproc.files import write_atomically
-from extproc.problem import Problem
+from extproc.common.files import write_atomically
+from extproc.common.problem import Problem
 from extproc.verify import judge
 from extproc.verify.caller import Caller
 from extproc.verify.fleet import Replica

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 from yaml import MappingNode, Node, ScalarNode
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_DEPTH = 100

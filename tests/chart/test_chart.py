@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from extproc import __version__
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.isolation.endpoints import OPENABLE
 from extproc.isolation.settings import SETTINGS
 from extproc.local.child import free_port

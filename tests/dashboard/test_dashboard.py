@@ -19,7 +19,7 @@ import pytest
 import yaml
 from aiohttp import web
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local.child import free_port
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app

@@ -5,7 +5,7 @@ import os
 
 import grpc
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.isolation import rules
 from extproc.sidecar import messages, reload
 from extproc.sidecar.processor import Processor

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.render import dump
 from extproc.local.child import free_port

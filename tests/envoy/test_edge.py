@@ -8,9 +8,9 @@ import time
 import pytest
 from aiohttp import web
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.files import write_atomically
 from extproc.envoy.gateway import listener
-from extproc.files import write_atomically
 from extproc.local import certs
 from extproc.local.child import free_port
 from tests.common import ROOT, eventually, salt_of

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.gateway import find_envoy, is_current_envoy

@@ -15,7 +15,7 @@ import msgspec
 import pytest
 import yaml
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.envoy.gateway.description import Description
 from extproc.envoy.gateway.render import Host, dump, render
 from extproc.local import certs

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local.child import free_port
 from extproc.local.gateway import find_envoy
 from tests.common import ROOT, eventually

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.local.child import free_port
 from extproc.local.standin.server import make_app
 from tests.common import ROOT, eventually, salt_of

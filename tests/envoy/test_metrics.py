@@ -4,7 +4,7 @@ from pathlib import Path
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from extproc.files import write_atomically
+from extproc.common.files import write_atomically
 from extproc.local.child import free_port
 from tests.common import SECRET, eventually
 from tests.site import configured

@@ -13,7 +13,7 @@ import pytest
 from aiohttp import web
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import find_envoy
 from tests.common import ROOT, eventually, salt_of

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from extproc.public_prompts import Entry
+from extproc.common.public_prompts import Entry
 from tests.common import saltgate
 from tests.vllm.test_isolation import COUNTS
 

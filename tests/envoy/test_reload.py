@@ -7,8 +7,8 @@ import httpx
 import pytest
 
 from extproc import __version__
-from extproc.address import Address
-from extproc.files import write_atomically
+from extproc.common.address import Address
+from extproc.common.files import write_atomically
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port
 from extproc.tenants import keys

@@ -15,11 +15,11 @@ from click.testing import CliRunner
 from cryptography import x509
 from cryptography.hazmat.primitives import serialization
 
-from extproc.address import Address
-from extproc.cli import main
+from extproc.commands.cli import main
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.local import certs
 from extproc.local.child import free_port
-from extproc.problem import Problem
 from extproc.sidecar.config import TlsFiles
 from extproc.sidecar.transport import MutualTls
 from tests.common import SALTGATE, SECRET, eventually, saltgate

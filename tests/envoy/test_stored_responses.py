@@ -13,10 +13,10 @@ import pytest
 from aiohttp import web
 from langchain_openai import ChatOpenAI
 
+from extproc.common.upstream import Upstream
 from extproc.local.child import free_port
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app
-from extproc.upstream import Upstream
 from tests.common import eventually
 from tests.configs import EnvoyConfig, fit_to_envoy, pin_responses
 from tests.envoy.test_up import add_key, running

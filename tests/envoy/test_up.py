@@ -18,7 +18,7 @@ import psutil
 import pytest
 from aiohttp import web
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.local import certs
 from extproc.local.child import Child, free_port
 from extproc.local.standin.engine import Engine

@@ -19,7 +19,7 @@ import yaml
 from aiohttp import web
 from prometheus_client.parser import text_string_to_metric_families
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.isolation.endpoints import ENDPOINTS
 from extproc.isolation.identity import Key
 from extproc.local.child import free_port

@@ -11,13 +11,13 @@ from dataclasses import replace
 import pytest
 from aiohttp import web
 
+from extproc.common.public_prompts import load
 from extproc.isolation.endpoints import ENDPOINTS, Endpoint
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.standin.cache import ExternalTier, MemoryTier, block_hashes, common_length
 from extproc.local.standin.engine import Engine
 from extproc.local.standin.server import make_app, public_tokens
-from extproc.public_prompts import load
 from extproc.verify.apis import APIS, Case, Mode
 from extproc.verify.caller import Caller
 from extproc.verify.long_prompt import MOST_WORDS

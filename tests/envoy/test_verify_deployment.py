@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 from aiohttp import web
 
+from extproc.common.upstream import Upstream
 from extproc.local.child import free_port
-from extproc.upstream import Upstream
 from tests.envoy.audited import (
     MESSAGES,
     SMALL,

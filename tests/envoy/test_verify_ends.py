@@ -14,7 +14,7 @@ import pytest
 from aiohttp import web
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.local.child import free_port
 from tests.common import ROOT
 from tests.envoy.audited import (

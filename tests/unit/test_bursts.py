@@ -13,7 +13,7 @@ from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import MIB, Uploads
 from extproc.sidecar.journal import Journal
-from extproc.sidecar.processor import Knowledge, Processor
+from extproc.sidecar.processor import Processor, Snapshot
 from extproc.sidecar.tally import Tally
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.people import bearer
@@ -55,7 +55,7 @@ def outcomes(senders, size, is_chunked):
     """The tenant and the fate of each request, in the order in which they ended."""
     body, ended = json.dumps({"input": ["x" * size]}).encode(), []
     processor = Processor(Settings(), Scheduler(), Uploads(256 * MIB), Rates.create(), Journal(Tally()))
-    processor.knowledge = Knowledge(SECRET, TENANTS, None, expires=math.inf)
+    processor.snapshot = Snapshot(SECRET, TENANTS, None, expires=math.inf)
 
     async def send(who, all_here):
         reply = wire.ProcessingResponse.FromString(await processor.process(Call(who, body, is_chunked, all_here)))

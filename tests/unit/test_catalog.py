@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from extproc.common.upstream import parse_clusters
 from extproc.isolation import model_list
 from extproc.isolation.catalog import AllBut, Catalog, Model
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.tenants import file as tenants
-from extproc.upstream import parse_clusters
 from tests import people
 from tests.unit.rules import admission, rewritten
 

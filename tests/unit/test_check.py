@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.envoy.gateway.description import Description, Usage
 from extproc.envoy.gateway.render import Host, dump, render
 from extproc.isolation.affinity import HEADER

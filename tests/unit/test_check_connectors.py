@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from extproc.engine import connector
+from extproc.check import kv_connectors as connector
+from extproc.check.findings import is_sound
 from extproc.envoy.survey import Survey
-from extproc.findings import is_sound
 from tests.configs import EnvoyConfig
 from tests.envoy.mistakes import edited, per_route, setting
 

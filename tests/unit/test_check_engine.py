@@ -6,9 +6,9 @@ import re
 import pytest
 import yaml
 
-from extproc.engine import connector
-from extproc.engine import flags as engine
-from extproc.engine.command import Command
+from extproc.check import kv_connectors as connector
+from extproc.check import vllm_flags as engine
+from extproc.check.vllm_command import Command
 from tests.check import invoke
 from tests.common import ROOT
 

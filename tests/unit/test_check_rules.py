@@ -2,7 +2,7 @@
 
 import re
 
-from extproc.findings import RULES, Level
+from extproc.check.findings import RULES, Level
 from tests.common import ROOT
 from tests.unit.test_check import CONFIGS, STORING
 from tests.unit.test_check_connectors import CONNECTORS

@@ -50,7 +50,7 @@ def test_serve_does_not_take_over_a_live_socket(tmp_path):
 
 
 def test_a_missing_extra_is_named():
-    program = "import sys; sys.modules['httpx'] = None; from extproc.cli import main; main(['up'])"
+    program = "import sys; sys.modules['httpx'] = None; from extproc.commands.cli import main; main(['up'])"
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (result.returncode, "saltgate[up]" in result.stderr) == (1, True)
 

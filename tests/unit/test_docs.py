@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from extproc import __version__
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.isolation.settings import PREFIX, SETTINGS
 from tests.common import ROOT
 

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.envoy.gateway.description import Tls
 from extproc.envoy.gateway.reading import FIELDS, load
 from extproc.local.gateway import find_envoy, is_current_envoy

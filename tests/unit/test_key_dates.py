@@ -9,10 +9,10 @@ from datetime import UTC, date, datetime, timedelta, timezone
 import pytest
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
+from extproc.common.problem import Problem
 from extproc.isolation import identity
 from extproc.isolation.identity import Key
-from extproc.problem import Problem
 from extproc.tenants import file as tenants
 from extproc.tenants import keys
 from tests.common import SALTGATE

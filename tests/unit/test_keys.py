@@ -7,8 +7,8 @@ from itertools import cycle
 import pytest
 from yaml import Node
 
+from extproc.common.problem import Problem
 from extproc.isolation.identity import Key
-from extproc.problem import Problem
 from extproc.tenants import file as tenants
 from extproc.tenants import keys
 from tests.common import SALTGATE, saltgate

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.envoy.check import check
-from extproc.envoy.patch import mend
-from extproc.envoy.requirements import MENDABLE
+from extproc.envoy.patch import apply_fixes
+from extproc.envoy.requirements import FIXABLE
 from extproc.yamltext.layout import Layout
 from extproc.yamltext.reading import copied, data_of, documents
 from extproc.yamltext.writing import rewritten
@@ -171,14 +171,14 @@ def test_a_saltgate_that_is_a_typed_struct_is_found_and_edited():
 
 
 @pytest.mark.parametrize("case", [case for case in CONFIGS if case[0]], ids=lambda case: case[0])
-def test_each_mend_makes_its_finding_go_and_patch_leaves_no_mend_undone(case):
+def test_each_autofix_makes_its_finding_go_and_patch_leaves_no_autofix_undone(case):
     _, edit, *example = case
     edit(config := start(*example))
-    mendable = {finding.rule for finding in check(config.model) if finding.mend}
+    fixable = {finding.rule for finding in check(config.model) if finding.autofix}
     before = copied(config.bootstrap)
-    mend(config.model, (), MENDABLE)
-    assert [finding.rule for finding in check(config.model) if finding.mend] == []
-    assert (config.bootstrap != before) is bool(mendable)
+    apply_fixes(config.model, (), FIXABLE)
+    assert [finding.rule for finding in check(config.model) if finding.autofix] == []
+    assert (config.bootstrap != before) is bool(fixable)
 
 
 def test_each_sidecar_is_an_endpoint_and_a_later_run_keeps_them():

@@ -14,8 +14,8 @@ import pytest
 
 import saltgate_vllm
 from extproc import __version__
-from extproc import public_prompts as gateways_reader
-from extproc.problem import Problem
+from extproc.common import public_prompts as gateways_reader
+from extproc.common.problem import Problem
 from saltgate_vllm import CannotStart, Guard, health, public_prompts
 from saltgate_vllm.caller import ANONYMOUS, HEADER, Caller, caller_of
 from saltgate_vllm.carrying import current_caller
@@ -319,7 +319,7 @@ def test_values_mean_what_they_would_in_the_request(read, tmp_path, written, mea
 
 
 def test_the_gateway_and_the_plugin_read_yaml_with_the_same_code():
-    ours, gateways = (ROOT / folder / "json_yaml.py" for folder in ("vllm-plugin/saltgate_vllm", "extproc"))
+    ours, gateways = (ROOT / folder / "json_yaml.py" for folder in ("vllm-plugin/saltgate_vllm", "extproc/yamltext"))
     assert ours.read_text() == gateways.read_text()
 
 

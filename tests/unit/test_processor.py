@@ -15,7 +15,7 @@ from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Uploads
 from extproc.sidecar.journal import Journal
 from extproc.sidecar.log import flush
-from extproc.sidecar.processor import Knowledge, Processor
+from extproc.sidecar.processor import Processor, Snapshot
 from extproc.sidecar.tally import Tally
 from extproc.sidecar.wire import ext_proc_pb2 as wire
 from tests.common import salt_of
@@ -45,7 +45,7 @@ class SynchronousServicer:
 
         uploads = Uploads(2**25)
         processor = Processor(Settings(), self.scheduler, uploads, RATES, Journal(Tally()))
-        processor.knowledge = Knowledge(SECRET, TENANTS, None, expires=math.inf)
+        processor.snapshot = Snapshot(SECRET, TENANTS, None, expires=math.inf)
         last_reply = asyncio.run(processor.process(Stream()))
         assert (uploads._own, uploads._chunked, uploads._queue._free_room) == ({}, {}, 2**25)  # however it ended
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from extproc.files import write_atomically
+from extproc.common.files import write_atomically
 from extproc.sidecar import log, reload
 from extproc.tenants import keys
 

@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from extproc.common.problem import Problem
 from extproc.isolation import salt
 from extproc.isolation.identity import Identity, Policy
 from extproc.isolation.scope import Scope
-from extproc.problem import Problem
 from extproc.sidecar.secret import load_secret
 from tests import common
 from tests.unit.rules import SECRET

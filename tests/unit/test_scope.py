@@ -71,7 +71,7 @@ def test_a_bad_cache_header_is_a_400_that_names_it(name, value):
 
 
 def test_a_session_id_may_have_256_bytes():
-    assert admission(headers={"x-cache-session": "é" * 128}).wishes.session == "é" * 128
+    assert admission(headers={"x-cache-session": "é" * 128}).requested.session == "é" * 128
 
 
 @pytest.mark.parametrize("value", ["", None, 7, ["a"]])

@@ -8,10 +8,10 @@ import openai
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
 
+from extproc.common.problem import Problem
 from extproc.local.standin.cache import ExternalTier
 from extproc.local.standin.engine import Engine, Job
 from extproc.local.standin.server import make_app
-from extproc.problem import Problem
 from tests.servers import serving
 
 TOKENS = [str(number) for number in range(50)]

@@ -6,7 +6,7 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from extproc.cli import main
+from extproc.commands.cli import main
 from extproc.isolation.identity import Defaults, Key, Policy, key_hash
 from extproc.isolation.scope import Scope
 from extproc.tenants import file as tenants

@@ -2,9 +2,9 @@ import gc
 
 import pytest
 
+from extproc.common.problem import Problem
 from extproc.isolation.identity import Key, Policy
 from extproc.isolation.scope import Scope
-from extproc.problem import Problem
 from extproc.tenants import file as tenants
 from tests.common import ROOT
 from tests.people import HASHES, TENANTS

@@ -7,13 +7,13 @@ from dataclasses import replace
 import msgspec
 import pytest
 
+from extproc.common.problem import Problem
 from extproc.envoy.gateway.tokens import Issuer
-from extproc.envoy.patch import Wish, fulfil, patch
+from extproc.envoy.patch import Options, apply_options, patch
 from extproc.isolation.identity import Key, Tenants, identify, key_hash
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
 from extproc.isolation.tokens import NAMESPACE, TOKEN_HEADER, Grant, Tokens
-from extproc.problem import Problem
 from tests.check import before, named, put, rules, start
 from tests.envoy.mistakes import setting
 from tests.envoy.truth import changes
@@ -70,7 +70,7 @@ def test_a_dry_run_says_that_it_cannot_see_tokens():
     config = with_tokens(issuer())
     del config.manager["http_filters"][-3:-1]
     with pytest.raises(Problem, match="--shadow can't show who calls with --tenant token"):
-        patch(config.dump(), "envoy.yaml", Wish(["vllm"], settings={"tenant": "token"}, is_dry_run=True))
+        patch(config.dump(), "envoy.yaml", Options(["vllm"], settings={"tenant": "token"}, is_dry_run=True))
 
 
 TOKEN = b"eyJh.eyJi.c"
@@ -124,7 +124,7 @@ def test_what_add_tokens_makes_is_sound_and_needs_no_mend(issuers, api_keys):
     config = with_tokens(*(issuer(**fields) for fields in issuers), api_keys=api_keys)
     made = deepcopy(config.bootstrap)
     assert rules(config) == set()
-    assert fulfil(config.model, Wish(["vllm"])) == []
+    assert apply_options(config.model, Options(["vllm"])) == []
     assert config.bootstrap == made
 
 

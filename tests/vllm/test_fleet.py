@@ -5,9 +5,9 @@ import secrets
 import httpx
 import pytest
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.local.child import free_port
-from extproc.upstream import Upstream
 from tests.configs import EnvoyConfig
 from tests.vllm.engine import counter
 from tests.vllm.test_isolation import CHAT, COUNTS

@@ -6,7 +6,7 @@ import time
 import httpx
 import pytest
 
-from extproc.files import write_atomically
+from extproc.common.files import write_atomically
 from tests.common import eventually
 from tests.people import TENANTS, bearer
 

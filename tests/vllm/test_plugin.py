@@ -15,8 +15,8 @@ import pytest
 
 from bench import public_prompts as benchmark
 from bench.real_vllm import MODEL, install
-from extproc.public_prompts import Entry
-from extproc.upstream import Upstream
+from extproc.common.public_prompts import Entry
+from extproc.common.upstream import Upstream
 from tests.common import ROOT, eventually
 from tests.site import Site, configured
 from tests.vllm.engine import ENGINE_KEY, plugin_vllm

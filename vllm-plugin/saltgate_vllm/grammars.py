@@ -144,9 +144,9 @@ def prove(manager: Any) -> None:
     manager._use_async_grammar_compilation = False
 
     for salt in ("one", "two"):
-        wish = StructuredOutputsParams(regex="ab")
-        wish._backend = "xgrammar"
-        request = Request(salt, [0], SamplingParams(max_tokens=1, structured_outputs=wish), None, cache_salt=salt)
+        params = StructuredOutputsParams(regex="ab")
+        params._backend = "xgrammar"
+        request = Request(salt, [0], SamplingParams(max_tokens=1, structured_outputs=params), None, cache_salt=salt)
         manager.grammar_init(request)
     backend = manager._get_backend("xgrammar") if hasattr(manager, "_get_backend") else manager.backend
     caches = backend.saltgate_caches

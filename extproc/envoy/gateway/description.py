@@ -12,12 +12,12 @@ from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream, parse_replicas
 from extproc.envoy.gateway.tokens import Issuer
 from extproc.isolation.endpoints import STORED_RESPONSES
 from extproc.isolation.settings import SETTINGS, parse_setting
 from extproc.tenants.file import check_model
-from extproc.upstream import Upstream, parse_replicas
 
 Count = Annotated[int, Meta(ge=1, le=1_000_000_000)]
 FileName = Annotated[str, Meta(min_length=1)]

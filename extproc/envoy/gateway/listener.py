@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from extproc.address import Address
+from extproc.common.address import Address
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway.description import RateLimit, Tls

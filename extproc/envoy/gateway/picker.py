@@ -2,14 +2,14 @@
 
 import yaml
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway.description import Picker
 from extproc.envoy.gateway.replicas import tls_to
 from extproc.envoy.message import Json
 from extproc.envoy.model.clusters import Cluster
-from extproc.upstream import Upstream
 
 _ENVOYS_OWN_CHOICE = (
     "load_assignment",

@@ -10,9 +10,9 @@ import msgspec
 from msgspec.structs import replace
 from yaml import Node
 
+from extproc.common.problem import Problem
 from extproc.envoy.gateway.description import Description, Pool, Tls
 from extproc.envoy.gateway.tokens import Issuer
-from extproc.problem import Problem
 from extproc.yamltext import reading
 
 FILE_NAME = "gateway.yaml"

@@ -1,7 +1,7 @@
 """Turns a description into Envoy's config. `up`, `render` and `check` all come here.
 
 It starts from envoy/envoy.yaml, and writes in only what the description says. What follows from that, such as the
-routes for stored responses or the header that a picker needs stripped, comes from the mends of the requirements.
+routes for stored responses or the header that a picker needs stripped, comes from the autofixes of the requirements.
 """
 
 import re
@@ -11,17 +11,17 @@ from pathlib import Path
 import yaml
 from msgspec.structs import replace
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway import listener, replicas
 from extproc.envoy.gateway.description import Description, Pool, Tls
 from extproc.envoy.gateway.picker import add_picker
 from extproc.envoy.gateway.tokens import Issuer, add_tokens
-from extproc.envoy.patch import Wish, fulfil
+from extproc.envoy.patch import Options, apply_options
 from extproc.envoy.requirements import settings
 from extproc.envoy.survey import Survey
-from extproc.problem import Problem
 from extproc.yamltext.reading import Bare, copied
 
 _OWN_PAIR = Tls("/etc/saltgate/tls/tls.crt", "/etc/saltgate/tls/tls.key")  # as in envoy/certificate.yaml
@@ -51,7 +51,9 @@ def render(description: Description, host: Host) -> Config:
 
     sidecar, usage = description.sidecar, description.usage
     workers = sidecar.address.for_workers(sidecar.workers)
-    fulfil(config, Wish(list(description.clusters), workers, counts_usage=usage.enabled, usage_address=usage.address))
+    apply_options(
+        config, Options(list(description.clusters), workers, counts_usage=usage.enabled, usage_address=usage.address)
+    )
     if description.pinned_services:
         replicas.use_pinned_services(config)
     listener.take_ipv4_too(config)

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import yaml
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.upstream import Upstream
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.matching import NAMESPACE
@@ -13,7 +14,6 @@ from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import EXTENSIONS
 from extproc.envoy.requirements.pinning import SUFFIX
 from extproc.envoy.survey import Survey
-from extproc.upstream import Upstream
 
 
 def add_pool(config: Config, name: str, models: Sequence[str]) -> None:

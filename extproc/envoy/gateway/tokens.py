@@ -15,7 +15,8 @@ from typing import Any
 import httpx
 from msgspec import Struct
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.message import Json
@@ -24,7 +25,6 @@ from extproc.envoy.model.listeners import UpstreamTls
 from extproc.envoy.model.other_filters import HeaderMutation, JwtAuthn
 from extproc.envoy.requirements import settings
 from extproc.isolation.tokens import FAILURE_KEY, NAMESPACE, SHAPE, TOKEN_HEADER, Grant
-from extproc.problem import Problem
 
 SYSTEM_AUTHORITIES = "/etc/ssl/certs/ca-certificates.crt"
 _NEVER = f"{100 * 365 * 86400}s"

@@ -1,13 +1,14 @@
 """What isolation, affinity and our limits need of Envoy. General advice on running Envoy is no requirement.
 
 Each module is one subject. It holds the reason for each of its rules, how to see that a config breaks it, and how to
-mend that. `check` prints the findings, and `patch` and `up` apply their mends, so the three can't disagree.
+autofix that. `check` prints the findings, and `patch` and `up` apply their autofixes, so the three can't disagree.
 
 A new setting takes a function here, its value in envoy/envoy.yaml, and a test.
 """
 
 from collections.abc import Callable, Iterable
 
+from extproc.check.findings import Finding
 from extproc.envoy.requirements import (
     affinity,
     filter_order,
@@ -30,11 +31,10 @@ from extproc.envoy.requirements import (
     usage,
 )
 from extproc.envoy.survey import Survey
-from extproc.findings import Finding
 
 Requirement = Callable[[Survey], Iterable[Finding]]
 
-MENDABLE: tuple[Requirement, ...] = (
+FIXABLE: tuple[Requirement, ...] = (
     *processor.REQUIREMENTS,
     *picker.REQUIREMENTS,
     *path_prefix.REQUIREMENTS,
@@ -51,11 +51,11 @@ MENDABLE: tuple[Requirement, ...] = (
     *usage.REQUIREMENTS,
     *pinning.REQUIREMENTS,  # it copies routes and clusters, so it comes when those are complete
 )
-"""In the order in which they are mended."""
+"""In the order in which they are fixed."""
 ALL: tuple[Requirement, ...] = (
     *settings.REQUIREMENTS,
     *reachability.REQUIREMENTS,
-    *MENDABLE,
+    *FIXABLE,
     *filter_order.REQUIREMENTS,
     *known_fields.REQUIREMENTS,  # it judges what the others have read
 )

@@ -7,12 +7,12 @@ balances by itself.
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.model.clusters import Cluster, CommonLbConfig
 from extproc.envoy.model.routes import RouteAction
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey, is_fleet, takes_picked_host
-from extproc.findings import WARNING, Finding, rule
 from extproc.isolation.affinity import HEADER
 
 NO_AFFINITY = rule(
@@ -37,8 +37,8 @@ def hashed_names(survey: Survey) -> Iterator[Finding]:
     for path, cluster in to_fleets(survey):
         action = path.route.route
         if not _has_our_policy(action) and HEADER not in cluster.load_balancing_policy.strings():
-            mend = partial(_add_our_policy, action, theirs_work=hashes(cluster))
-            yield NO_AFFINITY.at(action, f"It does not hash on {HEADER}.", mend=mend)
+            autofix = partial(_add_our_policy, action, theirs_work=hashes(cluster))
+            yield NO_AFFINITY.at(action, f"It does not hash on {HEADER}.", autofix=autofix)
 
 
 def _has_our_policy(action: RouteAction) -> bool:
@@ -66,7 +66,7 @@ def balancers(survey: Survey) -> Iterator[Finding]:
         if not hashes(cluster):
             is_tuned = cluster.load_balancing_policy or cluster.round_robin_lb_config or cluster.least_request_lb_config
             yield NO_AFFINITY.at(
-                cluster, "Its balancer does not hash.", mend=None if is_tuned else partial(_hash, cluster)
+                cluster, "Its balancer does not hash.", autofix=None if is_tuned else partial(_hash, cluster)
             )
 
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
+from extproc.check.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.envoy import effects
 from extproc.envoy.effects import Effects
 from extproc.envoy.matching import NAMESPACE
@@ -14,7 +15,6 @@ from extproc.envoy.model.routes import Layer
 from extproc.envoy.requirements.identity import UNKNOWN_SOURCE
 from extproc.envoy.route_paths import Elsewhere, RoutePath, with_every_override
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.isolation import tokens
 from extproc.isolation.headers import STEERING
 from extproc.isolation.identity import KEY_HEADERS, Source

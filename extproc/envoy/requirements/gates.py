@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from extproc.check.findings import ERROR, UNPROVEN, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.gate_forms import before_the_codec, is_gate, may_be_gate_in_cel, rbac_in_force
 from extproc.envoy.matching import NAMESPACE
@@ -17,7 +18,6 @@ from extproc.envoy.model.common import HttpFilter
 from extproc.envoy.model.filters import ExtProc, Lua, Rbac, RbacPerRoute
 from extproc.envoy.route_paths import Elsewhere, Filter, RoutePath, running
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, UNPROVEN, Finding, rule
 
 NO_GATE = rule(
     "no-gate",
@@ -51,10 +51,10 @@ def on_listeners(survey: Survey) -> Iterator[Finding]:
             elif unread := next(filter(may_be_gate_in_cel, certain), None):
                 yield UNKNOWN_GATE.at(rbac_in_force(unread))
             else:
-                yield NO_GATE.at(path.route, mend=partial(_add_first_gate, path))
+                yield NO_GATE.at(path.route, autofix=partial(_add_first_gate, path))
         options = path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
         if NAMESPACE not in (received := options.receiving_namespaces.untyped):
-            yield MARKER_NOT_RECEIVED.at(options, mend=partial(received.add, NAMESPACE))
+            yield MARKER_NOT_RECEIVED.at(options, autofix=partial(received.add, NAMESPACE))
 
 
 def _add_first_gate(path: RoutePath) -> None:
@@ -84,7 +84,7 @@ def on_clusters(survey: Survey) -> Iterator[Finding]:
         if not gates:
             is_meant = not survey.named or cluster.name in survey.declared_engines
             fix = "" if is_meant else f"It shares an address with vLLM. Add --cluster {cluster.name}, or remove it."
-            yield NO_CLUSTER_GATE.at(cluster, fix=fix, mend=partial(_add_second_gate, cluster) if is_meant else None)
+            yield NO_CLUSTER_GATE.at(cluster, fix=fix, autofix=partial(_add_second_gate, cluster) if is_meant else None)
             continue
         for path in survey.to_vllm:
             if path.destination in (cluster.name, Elsewhere.ANY_CLUSTER):

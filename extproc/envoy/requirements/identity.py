@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.envoy import effects
 from extproc.envoy.model.filters import ExtProc
 from extproc.envoy.model.listeners import DownstreamTls, EarlyHeaderMutation, Manager
 from extproc.envoy.model.other_filters import ExtAuthz, JwtAuthn, JwtProvider
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.isolation.identity import Source
 from extproc.isolation.tokens import Tokens
 
@@ -58,8 +58,8 @@ HEADER_NOT_STRIPPED = rule(
 
 def _header(survey: Survey, path: RoutePath, name: str) -> Iterator[Finding]:
     if not is_stripped(path.manager, name):
-        mend = None if survey.is_shared(path) else partial(strip, path.manager, name)
-        yield HEADER_NOT_STRIPPED.at(path.manager, f"saltgate trusts {name}.", mend=mend)
+        autofix = None if survey.is_shared(path) else partial(strip, path.manager, name)
+        yield HEADER_NOT_STRIPPED.at(path.manager, f"saltgate trusts {name}.", autofix=autofix)
 
 
 def is_stripped(manager: Manager, header: str) -> bool:
@@ -90,7 +90,7 @@ SOURCE_NOT_SET = rule(
 def forwarding(path: RoutePath, namespace: str) -> Iterator[Finding]:
     options = path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
     if namespace not in (forwarded := options.forwarding_namespaces.untyped):
-        yield SOURCE_NOT_SENT.at(options, f"saltgate reads {namespace}.", mend=partial(forwarded.add, namespace))
+        yield SOURCE_NOT_SENT.at(options, f"saltgate reads {namespace}.", autofix=partial(forwarded.add, namespace))
 
 
 def _metadata(path: RoutePath, source: Source) -> Iterator[Finding]:
@@ -118,7 +118,9 @@ def _providers(path: RoutePath, source: Source) -> list[JwtProvider]:
 def _attribute(path: RoutePath, source: Source) -> Iterator[Finding]:
     (name,), config = source.names, path.saltgate.ext_proc
     if name not in config.request_attributes:
-        yield SOURCE_NOT_SENT.at(config, f"saltgate reads {name}.", mend=partial(config.request_attributes.add, name))
+        yield SOURCE_NOT_SENT.at(
+            config, f"saltgate reads {name}.", autofix=partial(config.request_attributes.add, name)
+        )
     if name.removeprefix("connection.") not in _CERTIFICATE:
         yield UNKNOWN_SOURCE.at(path.service, f"saltgate reads {name}.")
         return

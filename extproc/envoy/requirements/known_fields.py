@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from extproc.check.findings import UNPROVEN, Finding, rule
 from extproc.envoy.message import Extension, Message, camel
 from extproc.envoy.survey import Survey
-from extproc.findings import UNPROVEN, Finding, rule
 
 UNKNOWN_FIELD = rule(
     "unknown-field",

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.model.clusters import Cluster, CommonLbConfig
 from extproc.envoy.model.filters import ExtProc
 from extproc.envoy.model.routes import RouteAction
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
 from extproc.isolation.admission import MAX_BODY_BYTES
 
 _LONG_GENERATION = timedelta(minutes=10)
@@ -33,9 +33,9 @@ def buffers(survey: Survey) -> Iterator[Finding]:
                 yield BUFFER_LIMIT.at(path.route)
             continue
         if path.listener.per_connection_buffer_limit_bytes < MAX_BODY_BYTES:
-            yield BUFFER_LIMIT.at(path.listener, mend=partial(_raise_http1_buffer, path))
+            yield BUFFER_LIMIT.at(path.listener, autofix=partial(_raise_http1_buffer, path))
         if path.manager.codec_type != "HTTP1" and http2.initial_stream_window_size < MAX_BODY_BYTES:
-            yield BUFFER_LIMIT.at(http2, mend=partial(_raise_http2_windows, path))
+            yield BUFFER_LIMIT.at(http2, autofix=partial(_raise_http2_windows, path))
 
 
 def _raise_http1_buffer(path: RoutePath) -> str:
@@ -64,19 +64,21 @@ def timeouts(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         config, action = path.saltgate.ext_proc, path.route.route
         if (config.message_timeout or timedelta()) < timedelta(seconds=5):
-            mend = partial(config.fill, shipped.EXT_PROC, ExtProc.message_timeout)
-            yield MESSAGE_TIMEOUT.at(config, mend=mend if config.message_timeout is None else None)
+            autofix = partial(config.fill, shipped.EXT_PROC, ExtProc.message_timeout)
+            yield MESSAGE_TIMEOUT.at(config, autofix=autofix if config.message_timeout is None else None)
         if (config.max_message_timeout or timedelta()) < (shipped.EXT_PROC.max_message_timeout or timedelta()):
-            mend = partial(config.fill, shipped.EXT_PROC, ExtProc.max_message_timeout)
+            autofix = partial(config.fill, shipped.EXT_PROC, ExtProc.max_message_timeout)
             detail = "A body can't wait for its turn."
-            yield MESSAGE_TIMEOUT.at(config, detail, mend=mend if config.max_message_timeout is None else None)
+            yield MESSAGE_TIMEOUT.at(config, detail, autofix=autofix if config.max_message_timeout is None else None)
         if _cuts_generations(action.timeout):
-            mend = partial(action.fill, shipped.ACTION, RouteAction.timeout)
-            yield RESPONSE_TIMEOUT.at(action, "Its timeout is short.", mend=mend if action.timeout is None else None)
+            autofix = partial(action.fill, shipped.ACTION, RouteAction.timeout)
+            yield RESPONSE_TIMEOUT.at(
+                action, "Its timeout is short.", autofix=autofix if action.timeout is None else None
+            )
         if action.idle_timeout is not None and _cuts_generations(action.idle_timeout):
             yield RESPONSE_TIMEOUT.at(action, "Its idle_timeout is short.")
         elif action.idle_timeout is None and _cuts_generations(path.manager.stream_idle_timeout):
-            yield RESPONSE_TIMEOUT.at(action, "Silence ends it soon.", mend=partial(_allow_silence, action))
+            yield RESPONSE_TIMEOUT.at(action, "Silence ends it soon.", autofix=partial(_allow_silence, action))
 
 
 def _cuts_generations(limit: timedelta | None) -> bool:
@@ -103,11 +105,11 @@ def clusters(survey: Survey) -> Iterator[Finding]:
     for cluster in survey.clusters_named(survey.engines | survey.sidecars):
         thresholds, common = cluster.circuit_breakers.thresholds, cluster.common_lb_config
         if not thresholds or min(thresholds[0].max_requests, thresholds[0].max_pending_requests) <= 1024:
-            mend = partial(cluster.fill, shipped.ENGINE, Cluster.circuit_breakers)
-            yield CIRCUIT_BREAKERS.at(cluster, mend=None if cluster.circuit_breakers else mend)
+            autofix = partial(cluster.fill, shipped.ENGINE, Cluster.circuit_breakers)
+            yield CIRCUIT_BREAKERS.at(cluster, autofix=None if cluster.circuit_breakers else autofix)
         if cluster.health_checks and not common.healthy_panic_threshold:
-            mend = partial(common.fill, shipped.ENGINE.common_lb_config, CommonLbConfig.healthy_panic_threshold)
-            yield PANIC_THRESHOLD.at(cluster, mend=mend)
+            autofix = partial(common.fill, shipped.ENGINE.common_lb_config, CommonLbConfig.healthy_panic_threshold)
+            yield PANIC_THRESHOLD.at(cluster, autofix=autofix)
 
 
 REQUIREMENTS = (buffers, timeouts, clusters)

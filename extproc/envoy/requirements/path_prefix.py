@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import ERROR, WARNING, Finding, rule
 from extproc.envoy.matching import may_take, takes_all_under
 from extproc.envoy.model.routes import Route
 from extproc.envoy.requirements import processor, settings
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, WARNING, Finding, rule
 from extproc.isolation.endpoints import ENDPOINTS, TOP_LEVEL
 
 # What may follow ^PREFIX in a regex_rewrite, and the substitution that goes with it.
@@ -47,11 +47,11 @@ def rewrites(survey: Survey) -> Iterator[Finding]:
         if declared and any(takes_all_under(earlier, declared) for earlier in path.final.routes_above):
             continue
         actual = taken_off(route) if is_rewritten(route) else root_path(route)
-        mend = None if actual is None or path.is_rerouted else partial(_declare, path, actual)
+        autofix = None if actual is None or path.is_rerouted else partial(_declare, path, actual)
         if declared != actual and (declared or is_rewritten(route)):
-            yield PATH_REWRITE.at(route.route, mend=mend)
+            yield PATH_REWRITE.at(route.route, autofix=autofix)
         elif is_closed(path):
-            yield CLOSED_ROUTE.at(route, mend=mend if actual else None)
+            yield CLOSED_ROUTE.at(route, autofix=autofix if actual else None)
 
 
 def is_closed(path: RoutePath) -> bool:

@@ -7,13 +7,13 @@ its address from whatever header is there. So a client's copy of that header mus
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import ERROR, UNPROVEN, Finding, rule
 from extproc.envoy import effects
 from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import HttpFilter
 from extproc.envoy.requirements import identity
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey, takes_picked_host
-from extproc.findings import ERROR, UNPROVEN, Finding, rule
 
 PICKER_FIRST = rule(
     "picker-first",
@@ -42,7 +42,7 @@ def order(survey: Survey) -> Iterator[Finding]:
             if any(later.declared.place == picker.declared.place for later in path.after):
                 yield ENDPOINT_PICKER.at(picker.declared)
             else:
-                yield PICKER_FIRST.at(picker.declared, mend=partial(_move_last, path, picker.declared))
+                yield PICKER_FIRST.at(picker.declared, autofix=partial(_move_last, path, picker.declared))
 
 
 def _move_last(path: RoutePath, picker: HttpFilter) -> None:
@@ -64,8 +64,8 @@ def addresses(survey: Survey) -> Iterator[Finding]:
                 yield UPSTREAM_CHOSEN.at(cluster)
             elif not identity.is_stripped(path.manager, header):
                 fix = f"Remove {header} with early_header_mutation_extensions."
-                mend = partial(identity.strip, path.manager, header)
-                yield UPSTREAM_CHOSEN.at(path.manager, f"A client's {header} isn't removed.", fix=fix, mend=mend)
+                autofix = partial(identity.strip, path.manager, header)
+                yield UPSTREAM_CHOSEN.at(path.manager, f"A client's {header} isn't removed.", fix=fix, autofix=autofix)
 
 
 def lets_requests_choose(cluster: Cluster) -> bool:

@@ -11,6 +11,7 @@ from functools import partial
 
 import yaml
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import scripts, shipped
 from extproc.envoy.matching import NAMESPACE, reads_marker, takes_only_pinned, takes_the_pinned_of
 from extproc.envoy.model.clusters import Cluster
@@ -19,7 +20,6 @@ from extproc.envoy.model.routes import Route
 from extproc.envoy.requirements import affinity, rerouting
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Server, Survey, takes_picked_host
-from extproc.findings import WARNING, Finding, rule
 from extproc.isolation.affinity import HEADER
 from extproc.isolation.endpoints import STORED_RESPONSES
 
@@ -51,11 +51,11 @@ def twins(survey: Survey) -> Iterator[Finding]:
             continue
         if not takes_only_pinned(path.route):
             can_copy = path.route.route.cluster and affinity.hashes(cluster)
-            yield UNPINNED_RESPONSES.at(path.route, mend=partial(_add_twins, survey, path) if can_copy else None)
+            yield UNPINNED_RESPONSES.at(path.route, autofix=partial(_add_twins, survey, path) if can_copy else None)
         elif cause := _why_it_strays(path, cluster):
             is_ours = cluster.name.endswith(SUFFIX)
-            mend = partial(_make_it_search, path.route, cluster)
-            yield UNPINNED_RESPONSES.at(path.route, cause, mend=mend if is_ours else None)
+            autofix = partial(_make_it_search, path.route, cluster)
+            yield UNPINNED_RESPONSES.at(path.route, cause, autofix=autofix if is_ours else None)
 
 
 def _why_it_strays(path: RoutePath, cluster: Cluster) -> str | None:
@@ -84,7 +84,7 @@ def _make_it_search(route: Route, cluster: Cluster) -> None:
 
 
 def _add_twins(survey: Survey, path: RoutePath) -> None:
-    """They start as copies. The next round of mends makes them search."""
+    """They start as copies. The next round of autofixes makes them search."""
     rerouting.match_twice(path)
     name, routes = path.route.route.cluster, path.final.host.routes
     index = [route.data is path.route.data for route in routes].index(True)
@@ -113,8 +113,10 @@ def same_replicas(survey: Survey) -> Iterator[Finding]:
     for name, original in by_name.items():
         twin = by_name.get(name + SUFFIX)
         if twin and twin.load_assignment and _plain(survey.servers(twin)) != _plain(survey.servers(original)):
-            mend = partial(_copy_replicas, original, twin)
-            yield UNPINNED_RESPONSES.at(twin, f"Its replicas differ from {name}'s.", fix="List the same.", mend=mend)
+            autofix = partial(_copy_replicas, original, twin)
+            yield UNPINNED_RESPONSES.at(
+                twin, f"Its replicas differ from {name}'s.", fix="List the same.", autofix=autofix
+            )
 
 
 def _plain(servers: set[Server]) -> set[Server]:
@@ -139,7 +141,7 @@ def leftovers(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         neighbours = (other for other in survey.guarded if other.manager.place == path.manager.place)
         if takes_only_pinned(path.route) and not any(STORED_RESPONSES in other.settings.open for other in neighbours):
-            yield UNUSED_PINNING.at(path.route, mend=partial(_remove_twins, survey, path))
+            yield UNUSED_PINNING.at(path.route, autofix=partial(_remove_twins, survey, path))
 
 
 def _remove_twins(survey: Survey, path: RoutePath) -> None:

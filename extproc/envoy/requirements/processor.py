@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import ERROR, WARNING, Finding, rule
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.matching import NAMESPACE
 from extproc.envoy.model.common import HttpFilter
@@ -13,8 +15,6 @@ from extproc.envoy.requirements import sidecar
 from extproc.envoy.requirements.filter_order import UNKNOWN_FILTER
 from extproc.envoy.route_paths import Elsewhere, Filter, RoutePath, unwrapped
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, WARNING, Finding, rule
-from extproc.problem import Problem
 
 NO_SIDECAR = rule(
     "no-sidecar",
@@ -31,7 +31,7 @@ def presence(survey: Survey) -> Iterator[Finding]:
         if obstacle := _obstacle(survey, path):
             yield NO_SIDECAR.at(path.route, obstacle[0], fix=obstacle[1])
         else:
-            yield NO_SIDECAR.at(path.route, mend=partial(_turn_on, survey, path))
+            yield NO_SIDECAR.at(path.route, autofix=partial(_turn_on, survey, path))
 
 
 def _obstacle(survey: Survey, path: RoutePath) -> tuple[str, str] | None:
@@ -114,14 +114,14 @@ def obedience(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         saltgate, config = path.saltgate, path.saltgate.ext_proc
         if (holder := saltgate.holder_of(ExtProc.failure_mode_allow)).failure_mode_allow:
-            mend = partial(ExtProc.failure_mode_allow.set, holder, False)
-            yield FAILURE_MODE_ALLOW.at(holder, member=ExtProc.failure_mode_allow, mend=mend)
+            autofix = partial(ExtProc.failure_mode_allow.set, holder, False)
+            yield FAILURE_MODE_ALLOW.at(holder, member=ExtProc.failure_mode_allow.name, autofix=autofix)
         if config.observability_mode:
-            yield OBSERVABILITY_MODE.at(config, member=ExtProc.observability_mode)
+            yield OBSERVABILITY_MODE.at(config, member=ExtProc.observability_mode.name)
         if config.disable_immediate_response:
-            yield REPLIES_IGNORED.at(config, member=ExtProc.disable_immediate_response)
+            yield REPLIES_IGNORED.at(config, member=ExtProc.disable_immediate_response.name)
         if config.mutation_rules.disallow_all or config.mutation_rules.disallow_expression:
-            yield REPLIES_IGNORED.at(config, member=ExtProc.mutation_rules)
+            yield REPLIES_IGNORED.at(config, member=ExtProc.mutation_rules.name)
         if config.forward_rules:
             yield HEADERS_HIDDEN.at(config.forward_rules)
         modifier = saltgate.holder_of(ExtProc.processing_request_modifier).processing_request_modifier
@@ -155,7 +155,7 @@ def modes(survey: Survey) -> Iterator[Finding]:
             (mode.response_header_mode != "SKIP", RESPONSE_HEADERS_SENT, ProcessingMode.response_header_mode, "SKIP"),
         ):
             if is_wrong:
-                yield broken.at(mode, member=member, mend=partial(member.set, mode, right))
+                yield broken.at(mode, member=member.name, autofix=partial(member.set, mode, right))
 
 
 REQUIREMENTS = (presence, obedience, modes)

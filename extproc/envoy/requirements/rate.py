@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from datetime import timedelta
 from functools import partial
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.model.other_filters import LocalRateLimit, TokenBucket
 from extproc.envoy.model.routes import FilterConfig
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
 
 _SHIELD = LocalRateLimit.of(shipped.RATE_LIMIT_FILTER.typed_config)
 
@@ -28,7 +28,7 @@ def limit(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         is_limited = any(earlier.config.family in ("local_ratelimit", "ratelimit") for earlier in path.before)
         if not is_limited and not path.settings.shadow:
-            yield NO_RATE_LIMIT.at(path.first_route, mend=partial(_add_limit, path, survey.is_shared(path)))
+            yield NO_RATE_LIMIT.at(path.first_route, autofix=partial(_add_limit, path, survey.is_shared(path)))
 
 
 def _add_limit(path: RoutePath, is_shared: bool) -> str:
@@ -71,7 +71,7 @@ def old_limit(survey: Survey) -> Iterator[Finding]:
         expressions = [" ".join(str(text).split()) for text in old.anywhere("text")]
         actions = [action for entry in old.rate_limits for action in entry.anywhere("actions")]
         if expressions == _OLD_EXPRESSIONS and list(map(len, actions)) == [2] and len(old.descriptors) == 1:
-            yield OLD_RATE_LIMIT.at(earlier.declared, mend=partial(_renew, old))
+            yield OLD_RATE_LIMIT.at(earlier.declared, autofix=partial(_renew, old))
 
 
 def _renew(old: LocalRateLimit) -> str:

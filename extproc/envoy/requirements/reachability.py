@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
+from extproc.check.findings import ERROR, UNPROVEN, Finding, rule
 from extproc.envoy import effects
 from extproc.envoy.gate_forms import is_gate
 from extproc.envoy.model.clusters import Cluster
@@ -12,7 +13,6 @@ from extproc.envoy.requirements.path_prefix import CLOSED_ROUTE, is_closed
 from extproc.envoy.requirements.picker import lets_requests_choose
 from extproc.envoy.route_paths import Elsewhere
 from extproc.envoy.survey import Server, Survey
-from extproc.findings import ERROR, UNPROVEN, Finding, rule
 
 NO_VLLM_ROUTE = rule(
     "no-vllm-route",

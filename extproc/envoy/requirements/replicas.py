@@ -7,6 +7,7 @@ policy says otherwise. Envoy keeps the body of each request that it may retry, s
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.matching import takes_only_pinned
 from extproc.envoy.model.clusters import Cluster, HealthCheck
@@ -14,7 +15,6 @@ from extproc.envoy.model.routes import RouteRetryPolicy
 from extproc.envoy.requirements.affinity import hashes, to_fleets
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
 
 NO_REPLICA_RETRY = rule(
     "no-replica-retry",
@@ -29,7 +29,7 @@ def retries(survey: Survey) -> Iterator[Finding]:
         policy = path.final.retry_policy
         tries_another = bool(policy.retry_host_predicate) or not hashes(cluster)
         if not (_retries_connecting(policy) and tries_another) and not takes_only_pinned(path.route):
-            yield NO_REPLICA_RETRY.at(path.route.route, mend=partial(_retry_elsewhere, path))
+            yield NO_REPLICA_RETRY.at(path.route.route, autofix=partial(_retry_elsewhere, path))
 
 
 def _retries_connecting(policy: RouteRetryPolicy) -> bool:
@@ -63,7 +63,7 @@ def kept_bodies(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         policy = path.final.retry_policy
         if policy.retry_on and not policy.retriable_request_headers and not takes_only_pinned(path.route):
-            yield BODIES_KEPT.at(path.route.route, mend=partial(_retry_small_bodies, path))
+            yield BODIES_KEPT.at(path.route.route, autofix=partial(_retry_small_bodies, path))
 
 
 def _retry_small_bodies(path: RoutePath) -> str:
@@ -83,7 +83,7 @@ def checks(survey: Survey) -> Iterator[Finding]:
     """Any check that the operator has stays."""
     for path, cluster in to_fleets(survey):
         if not cluster.health_checks and not takes_only_pinned(path.route):
-            yield NO_REPLICA_CHECK.at(cluster, mend=partial(_add_check, cluster))
+            yield NO_REPLICA_CHECK.at(cluster, autofix=partial(_add_check, cluster))
 
 
 def _add_check(cluster: Cluster) -> str:
@@ -105,7 +105,7 @@ def token_probes(survey: Survey) -> Iterator[Finding]:
     for cluster in survey.clusters_named(survey.engines):
         for check in cluster.health_checks:
             if check.http_health_check.send.text.lower() == _PROBE_BODY.hex():
-                yield TOKEN_PROBE.at(check, mend=partial(_ask_for_health, cluster, check))
+                yield TOKEN_PROBE.at(check, autofix=partial(_ask_for_health, cluster, check))
 
 
 def _ask_for_health(cluster: Cluster, check: HealthCheck) -> str:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import WARNING, Finding, rule
 from extproc.envoy import shipped
 from extproc.envoy.matching import NAMESPACE
 from extproc.envoy.model.filters import Router
 from extproc.envoy.model.listeners import LocalReplyConfig
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
 
 _SERVICE_TIME = "x-envoy-upstream-service-time"
 
@@ -32,9 +32,9 @@ def headers(survey: Survey) -> Iterator[Finding]:
         to_remove = _still_to_remove(path)
         is_suppressed = any(Router.of(later.config).suppress_envoy_headers for later in path.after)
         if _SERVICE_TIME in to_remove and not is_suppressed:
-            yield SERVICE_TIME.at(path.route, mend=partial(_complete, path))
+            yield SERVICE_TIME.at(path.route, autofix=partial(_complete, path))
         if set(to_remove) - {_SERVICE_TIME} or _still_to_add(path):
-            yield REPLY_HEADERS.at(path.route, mend=partial(_complete, path))
+            yield REPLY_HEADERS.at(path.route, autofix=partial(_complete, path))
 
 
 def _still_to_remove(path: RoutePath) -> list[str]:
@@ -66,7 +66,7 @@ def refusals(survey: Survey) -> Iterator[Finding]:
     for pages in (path.manager.local_reply_config for path in survey.guarded):
         matchers = (mapper.filter.metadata_filter.matcher for mapper in pages.mappers)
         if pages and not any(matcher.is_about(NAMESPACE, "refused") for matcher in matchers):
-            yield REFUSALS_WRAPPED.at(pages, mend=partial(_pass_refusals, pages))
+            yield REFUSALS_WRAPPED.at(pages, autofix=partial(_pass_refusals, pages))
 
 
 def _pass_refusals(pages: LocalReplyConfig) -> None:

@@ -9,6 +9,7 @@ switch turns it off for the other applications.
 from collections.abc import Iterator
 from functools import partial
 
+from extproc.check.findings import ERROR, WARNING, Finding, rule
 from extproc.envoy import effects
 from extproc.envoy.gate_forms import is_gate
 from extproc.envoy.matching import earlier_matches, reads_marker
@@ -28,7 +29,6 @@ from extproc.envoy.route_paths import (
     with_every_override,
 )
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, WARNING, Finding, rule
 
 REROUTE_BEFORE = rule(
     "reroute-before",
@@ -46,8 +46,8 @@ def before_saltgate(survey: Survey) -> Iterator[Finding]:
         movers = [earlier for earlier in _filters_before(guarded.manager, saltgate, layers) if _reroutes(earlier)]
         paths = (path for path in survey.paths if path.manager.place == guarded.manager.place)
         if movers and any(_depends_on_the_start(path, declared) for path in paths for declared in ours):
-            mend = partial(_switch_by_route, survey, guarded.manager, saltgate)
-            yield REROUTE_BEFORE.at(movers[0].declared, mend=mend)
+            autofix = partial(_switch_by_route, survey, guarded.manager, saltgate)
+            yield REROUTE_BEFORE.at(movers[0].declared, autofix=autofix)
 
 
 def _filters_before(manager: Manager, saltgate: HttpFilter, layers: list[Layer]) -> Iterator[Filter]:
@@ -122,7 +122,7 @@ ROUTE_SETTINGS_IGNORED = rule(
 def by_marker(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         if reads_marker(path.route) and not path.matches_twice:
-            yield MARKER_ROUTE_UNUSED.at(path.route, mend=partial(match_twice, path))
+            yield MARKER_ROUTE_UNUSED.at(path.route, autofix=partial(match_twice, path))
         if path.is_rerouted:
             yield from _ignored_settings(path)
 

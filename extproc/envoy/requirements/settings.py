@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterator, Mapping
 
+from extproc.check.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.envoy.message import Items
 from extproc.envoy.model.common import HeaderValue
 from extproc.envoy.route_paths import RoutePath, settings_of
 from extproc.envoy.survey import Survey
-from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
 from extproc.isolation.endpoints import PRIORITY
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope

@@ -4,15 +4,15 @@ import ipaddress
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from extproc.address import Address as HostAddress
+from extproc.check.findings import WARNING, Finding, rule
+from extproc.common.address import Address as HostAddress
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import Address
 from extproc.envoy.model.filters import GrpcService
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
-from extproc.problem import Problem
 
 
 def add_cluster(config: Config) -> None:
@@ -52,10 +52,12 @@ NO_HEALTH_CHECK = rule(
 
 def restarts(survey: Survey) -> Iterator[Finding]:
     for service in (path.service for path in survey.guarded if not path.service.retry_policy):
-        yield NO_RETRY.at(service, mend=partial(service.fill, shipped.EXT_PROC.grpc_service, GrpcService.retry_policy))
+        yield NO_RETRY.at(
+            service, autofix=partial(service.fill, shipped.EXT_PROC.grpc_service, GrpcService.retry_policy)
+        )
     for cluster in survey.clusters_named(survey.sidecars):
         if not cluster.health_checks:
-            yield NO_HEALTH_CHECK.at(cluster, mend=partial(cluster.fill, shipped.SIDECAR, Cluster.health_checks))
+            yield NO_HEALTH_CHECK.at(cluster, autofix=partial(cluster.fill, shipped.SIDECAR, Cluster.health_checks))
 
 
 NOT_LOOPBACK = rule(

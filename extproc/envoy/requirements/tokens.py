@@ -7,6 +7,7 @@ without such claims, so a filter that is lenient, or is skipped, does no harm. f
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from extproc.check.findings import Finding
 from extproc.envoy import effects
 from extproc.envoy.message import Extension
 from extproc.envoy.model.clusters import Cluster
@@ -18,7 +19,6 @@ from extproc.envoy.requirements.identity import SHARED_NAMESPACE, SOURCE_NOT_SET
 from extproc.envoy.requirements.settings import BAD_SETTING
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey
-from extproc.findings import Finding
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.tokens import GRANT_PREFIX, NAMESPACE, TOKEN_HEADER, Grant, Tokens, parse_grant
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import yaml
 
-from extproc.address import Address
+from extproc.check.findings import WARNING, Finding, rule
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 from extproc.envoy import shipped
 from extproc.envoy.cel import get
 from extproc.envoy.message import Items, Json, Message
@@ -17,8 +19,6 @@ from extproc.envoy.model.common import Named
 from extproc.envoy.model.filters import Lua
 from extproc.envoy.model.listeners import Manager, TextLog
 from extproc.envoy.survey import Survey
-from extproc.findings import WARNING, Finding, rule
-from extproc.problem import Problem
 
 FILTER = "saltgate.usage"
 _PREFIX = "saltgate"
@@ -96,8 +96,8 @@ def plain_replies(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         removed = {name.lower() for layer in path.final.layers for name in layer.request_headers_to_remove}
         if any(running.declared.name == FILTER for running in path.filters) and "accept-encoding" not in removed:
-            mend = partial(path.route.request_headers_to_remove.add, "accept-encoding")
-            yield USAGE_UNCOUNTED.at(path.route, mend=mend)
+            autofix = partial(path.route.request_headers_to_remove.add, "accept-encoding")
+            yield USAGE_UNCOUNTED.at(path.route, autofix=autofix)
 
 
 REQUIREMENTS = (plain_replies,)

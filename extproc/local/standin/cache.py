@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 BLOCK_TOKENS = 16
 

@@ -8,7 +8,8 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from extproc.address import Address
+from extproc.common.address import Address
+from extproc.common.public_prompts import Entry
 from extproc.isolation.admission import MAX_BODY_BYTES
 from extproc.isolation.refusal import Refusal
 from extproc.local.standin import embeddings
@@ -17,7 +18,6 @@ from extproc.local.standin.cache import common_length, tokenize
 from extproc.local.standin.engine import MAX_TOKENS, Engine, Job
 from extproc.local.standin.media import Medium, take_media
 from extproc.local.standin.store import Stored
-from extproc.public_prompts import Entry
 
 
 def serve(engine: Engine, address: Address) -> None:

@@ -15,8 +15,8 @@ from aiohttp import web
 from click.testing import CliRunner
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from extproc.address import Address
-from extproc.cli import main
+from extproc.commands.cli import main
+from extproc.common.address import Address
 from extproc.local.child import Child, free_port
 from extproc.local.gateway import find_envoy
 from tests.common import ROOT, eventually

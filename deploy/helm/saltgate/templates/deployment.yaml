@@ -108,7 +108,7 @@ spec:
           readinessProbe:  # not /healthz: while vLLM is down, clients should get Envoy's JSON error
             httpGet: {path: /readyz, port: {{ $scheme }}, scheme: {{ upper $scheme }}}
             periodSeconds: 2
-          livenessProbe:  # not /readyz: restarting Envoy doesn't mend the sidecar
+          livenessProbe:  # not /readyz: restarting Envoy doesn't fix the sidecar
             tcpSocket: {port: {{ $scheme }}}
             initialDelaySeconds: 60  # Envoy listens only after its first check of each replica
           lifecycle:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from extproc.findings import RULES, UNPROVEN, Finding
-from extproc.problem import Problem
+from extproc.check.findings import RULES, UNPROVEN, Finding
+from extproc.common.problem import Problem
 
 
 @dataclass(frozen=True)

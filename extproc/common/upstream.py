@@ -9,8 +9,8 @@ from pathlib import Path
 import certifi
 import httpx
 
-from extproc.address import Address
-from extproc.problem import Problem
+from extproc.common.address import Address
+from extproc.common.problem import Problem
 
 
 def system_ca() -> Path:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import msgspec
 import yaml
 
-from extproc import json_yaml
-from extproc.problem import Problem
+from extproc.common.problem import Problem
+from extproc.yamltext import json_yaml
 
 Json = dict[str, Any]
 MAX_FILE_BYTES = 16 * 2**20

@@ -4,15 +4,16 @@ import json
 import re
 from collections.abc import Iterator
 
-from extproc.engine import connector
-from extproc.engine.command import Command
-from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+from extproc.check import kv_connectors
+from extproc.check.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+from extproc.check.vllm_command import Command
 
 GUARD = "saltgate_vllm.Guard"
 
 
-def connectors(command: Command) -> list[connector.Connector]:
-    return [part for each in command.objects("--kv-transfer-config") for part in connector.parse(json.dumps(each))]
+def connectors(command: Command) -> list[kv_connectors.Connector]:
+    configs = command.objects("--kv-transfer-config")
+    return [part for config in configs for part in kv_connectors.parse(json.dumps(config))]
 
 
 def check(command: Command) -> list[Finding]:

@@ -3,12 +3,20 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Protocol
 
-from extproc.envoy.message import Field, Message
-
-Mend = Callable[[], str | None]
+Autofix = Callable[[], str | None]
 """Changes the config so that a finding goes. It may give a note for the operator."""
+
+
+class Place(Protocol):
+    """A part of a config file."""
+
+    @property
+    def place(self) -> str: ...
+    @property
+    def file(self) -> str: ...
+    def line_of(self, name: str) -> int: ...
 
 
 class Level(StrEnum):
@@ -27,10 +35,10 @@ class Finding:
     fix: str
     file: str | None = None
     line: int | None = None
-    """None where the finding is about a flag of the command."""
+    """The line in the file. A finding about a flag of the command has none."""
     accepted: bool = False
-    mend: Mend | None = field(default=None, compare=False, repr=False)
-    """None where only the operator can say what is meant."""
+    autofix: Autofix | None = field(default=None, compare=False, repr=False)
+    """What `patch` does about it. There is none where only the operator can say what is meant."""
 
 
 @dataclass(frozen=True)
@@ -41,25 +49,19 @@ class Rule:
     fix: str
 
     def at(
-        self,
-        where: Message | str,
-        detail: str = "",
-        *,
-        member: Field[Any] | None = None,
-        fix: str = "",
-        mend: Mend | None = None,
+        self, where: Place | str, detail: str = "", *, member: str = "", fix: str = "", autofix: Autofix | None = None
     ) -> Finding:
-        """`member` is the field of `where` whose line is meant. `fix` replaces the rule's own."""
+        """A finding of this rule. `member` is the field of `where` whose line is meant. `fix` replaces the rule's."""
         danger = f"{detail} {self.danger}".lstrip()
-        fix = (fix or self.fix) + (" `saltgate patch` does that." if mend else "")
+        fix = (fix or self.fix) + (" `saltgate patch` does that." if autofix else "")
         if isinstance(where, str):
             return Finding(self.level, self.name, where, danger, fix)
-        line = where.line_of(member.name) if member else where.position.line
-        return Finding(self.level, self.name, where.place, danger, fix, where.position.origin.file, line, mend=mend)
+        line = where.line_of(member)
+        return Finding(self.level, self.name, where.place, danger, fix, where.file, line, autofix=autofix)
 
 
 RULES: dict[str, Rule] = {}
-"""Complete once the requirements and extproc.engine's modules are imported."""
+"""Every rule by its name. A rule enters it when its module is imported."""
 
 
 def rule(name: str, level: Level, danger: str, fix: str) -> Rule:
@@ -68,7 +70,7 @@ def rule(name: str, level: Level, danger: str, fix: str) -> Rule:
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
-    """Each once, the gravest first."""
+    """The findings without repeats, the gravest first."""
     return sorted(dict.fromkeys(findings), key=lambda finding: list(Level).index(finding.level))
 
 

@@ -1,14 +1,23 @@
-"""vLLM's --kv-transfer-config."""
+"""The rules on vLLM's --kv-transfer-config: whether each connector keeps tenants apart."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
-from extproc.envoy.route_paths import RoutePath
-from extproc.findings import ERROR, UNPROVEN, WARNING, Finding, rule
+from extproc.check.findings import ERROR, UNPROVEN, WARNING, Finding, Place, rule
 from extproc.isolation.connectors import ADP, CONNECTORS, LMCACHE_MODES_WITHOUT_TAGS, Salt
 from extproc.isolation.scope import Scope
+from extproc.isolation.settings import Settings
+
+
+class GuardedRoute(Protocol):
+    """A route to vLLM in Envoy's config, with the settings that saltgate has on it."""
+
+    @property
+    def route(self) -> Place: ...
+    @property
+    def settings(self) -> Settings: ...
 
 
 class Connector(msgspec.Struct):
@@ -83,7 +92,7 @@ REQUIRE_CACHE_SALT = rule(
 )
 
 
-def check(connector: Connector, paths: Sequence[RoutePath]) -> Iterator[Finding]:
+def check(connector: Connector, paths: Sequence[GuardedRoute]) -> Iterator[Finding]:
     name, extra = connector.kv_connector, connector.kv_connector_extra_config
     place = f"--kv-transfer-config[{name}]"
     if connector.salt is Salt.IGNORED:
@@ -127,7 +136,7 @@ LMCACHE_STORAGE = rule(
 )
 
 
-def _lmcache_v1(connector: Connector, paths: Sequence[RoutePath], place: str) -> Iterator[Finding]:
+def _lmcache_v1(connector: Connector, paths: Sequence[GuardedRoute], place: str) -> Iterator[Finding]:
     # A route at scope none counts too: it salts for a tenant or a client that asks for a narrower scope.
     untagged = [path.route.place for path in paths if path.settings.connector != "lmcache-v1"]
     modes = [connector.kv_connector_extra_config.get(name) for name in LMCACHE_MODES_WITHOUT_TAGS]

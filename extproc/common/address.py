@@ -6,7 +6,7 @@ import socket
 from dataclasses import dataclass
 from typing import Any
 
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import click
 
 from extproc import __version__
 from extproc.commands import check, keys, patch, render, run, secret, tenants, verify
-from extproc.problem import Problem
+from extproc.common.problem import Problem
 
 
 class Saltgate(click.Group):

@@ -1,1 +1,0 @@
-"""What `check` makes of the command that starts vLLM."""

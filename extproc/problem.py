@@ -1,5 +1,0 @@
-"""What stops a command."""
-
-
-class Problem(Exception):
-    """Something the operator must mend. The message is one line that names the cause and holds no secret."""
