@@ -21,6 +21,11 @@ def chat(size: int, text: str = _PROSE) -> bytes:
     return encode({"messages": [{"role": ("user", "assistant")[n % 2], "content": turn} for n in range(turns)]})
 
 
+def chat_of_parts(size: int) -> bytes:
+    messages = json.loads(chat(size))["messages"]
+    return encode({"messages": [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]})
+
+
 def images(count: int, size: int, uuids: bool = False) -> bytes:
     data = base64.b64encode(random.Random(0).randbytes(size * 3 // 4)).decode()
     part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}}
@@ -32,6 +37,7 @@ BODIES = {
     "1 KB chat": (CHAT, chat(1000)),
     "16 KB chat": (CHAT, chat(16_500)),
     "500 KB chat with code": (CHAT, chat(500_000, _CODE)),
+    "500 KB chat of text parts": (CHAT, chat_of_parts(500_000)),
     "500 KB first message": (CHAT, encode({"messages": [{"role": "user", "content": (_PROSE * 6000)[:500_000]}]})),
     "128,000 token ids": ("/v1/completions", encode({"prompt": random.Random(0).choices(range(150_000), k=128_000)})),
     "8 MB image": (CHAT, images(1, 8_000_000)),

@@ -9,7 +9,7 @@ from statistics import mean, quantiles
 
 import uvloop
 
-from bench.fleet import churn, workloads
+from bench.fleet import churn, moves, workloads
 from bench.fleet.balancers import Fleet, Front
 from bench.fleet.load import Reply, play
 from bench.fleet.plot import Score, draw
@@ -101,6 +101,8 @@ def main() -> None:
     draw(compare({name: load for name, load in loads.items() if options.only in name}, options), options.plot)
     if not options.only:
         hot_prompt_on_two()
+        print("\nFollow-ups that go to another replica than the turn before.\n")
+        moves.report(REPLICAS)
         print("\nOne replica joins or dies behind saltgate.\n")
         churn.report(CLIENTS)
     print(f"\nThe plot is {options.plot}. The run took {time.monotonic() - started:.0f} s.")

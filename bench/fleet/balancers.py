@@ -9,15 +9,13 @@ from pathlib import Path
 
 import httpx
 
-from bench.fleet.workloads import TENANTS
+from bench.fleet.workloads import MANY_TENANTS
 from bench.rig import HERE, Rig, unlimited_config
 from extproc.common.address import Address
 from extproc.common.upstream import Upstream
 from extproc.envoy.gateway.replicas import set_replicas
-from extproc.isolation.identity import Key
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
-from extproc.tenants import keys
 
 HOST = "127.0.0.1"
 
@@ -49,8 +47,7 @@ class Fleet(Rig):
         """A sidecar and an Envoy, on envoy/envoy.yaml as it is unless told otherwise."""
         rig, config = self.enter_context(Rig()), unlimited_config()
         rig.state.secret.write_bytes(self.state.secret.read_bytes())
-        for tenant in TENANTS:
-            keys.add(rig.state.tenants, f"sk-{tenant}", Key(tenant))
+        rig.add_tenants(len(MANY_TENANTS))
         upstreams = [Upstream.parse(f"http://{HOST}:{port}") for port in self.ports]
         set_replicas(config, cluster := config.required_cluster("vllm"), upstreams)
         if round_robin:

@@ -34,7 +34,7 @@ async def play(front: Front, conversations: list[Conversation], clients: int, re
         salt = {} if front.salts else {"cache_salt": conversation.tenant}
         body, sent = msgspec.json.encode(conversation.requests[turn] | salt), time.monotonic()
         url = chooser.choice(front.urls) + conversation.path
-        async with session.post(url, data=body, headers=headers(f"sk-{conversation.tenant}")) as reply:
+        async with session.post(url, data=body, headers=headers(conversation.tenant)) as reply:
             answer = await reply.text()
         fields = msgspec.json.decode(answer) if reply.ok else {"error": f"{reply.status} {answer}"}
         replies.append(Reply(number, sent, **fields))

@@ -86,8 +86,6 @@ class Replica:
         return web.Response(body=token_ids(await request.read()), content_type="application/json")
 
     async def generate(self, request: web.Request) -> web.Response:
-        if request.headers.get("user-agent") == "Envoy/HC":
-            return web.Response()
         self.running += 1
         try:
             body = msgspec.json.decode(await request.read())

@@ -3,14 +3,15 @@
 import gzip
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from random import Random
 from typing import Any
 
 Json = dict[str, Any]
-TENANTS = [f"tenant-{number}" for number in range(8)]
+MANY_TENANTS = [f"t{number}" for number in range(500)]  # as Rig.add_tenants names them
+TENANTS = MANY_TENANTS[:8]
 CHAT = "/v1/chat/completions"
 TRACE_LINES = 4000
 SESSIONS, SESSION_REQUESTS, SESSION_BLOCK_BYTES = 160, 40, 512
@@ -208,6 +209,23 @@ def chats(count: int, turns: int) -> list[Conversation]:
             Conversation(TENANTS[number % 8], CHAT, [_chat(*history[: 2 * n + 2]) for n in range(turns)])
         )
     return conversations
+
+
+def shared_system_prompt(tenants: list[str], count: int) -> list[Conversation]:
+    """Plain chats. The tenants take turns, and all chats of one tenant have its system prompt of 6 KB."""
+
+    def request(number: int, _turn: int, turns: list[Json]) -> Json:
+        return _chat(_message("system", text((number % len(tenants), "rules"), 6000)), *turns)
+
+    dialogues = _dialogues("shared", request, count=count)
+    return [replace(dialogue, tenant=tenants[number % len(tenants)]) for number, dialogue in enumerate(dialogues)]
+
+
+def tiny_requests(tenants: list[str], count: int) -> list[Conversation]:
+    return [
+        Conversation(tenants[number % len(tenants)], CHAT, [_chat(_message("user", text((number, "tiny"), 40)))])
+        for number in range(count)
+    ]
 
 
 def mooncake(path: Path) -> list[Conversation]:

@@ -1,12 +1,12 @@
 """A request's JSON object. It means what json.loads makes of its bytes, because that is vLLM's parser.
 
-Rules reach a member through `get`, which gives it parsed, and assign it to change it. `plain_chat`, `start`, `batch`
+Rules reach a member through `get`, which gives it parsed, and assign it to change it. `text_chat`, `start`, `batch`
 and `is_given` are for a rule that only looks.
 """
 
 import json
 import re
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -14,8 +14,8 @@ from extproc.isolation.refusal import Refusal
 
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NULL = msgspec.Raw(b"null")
-_PLAIN_BYTES = 32 * 1024  # below this, it is as quick to parse it all
-_OPENS_WITH_PARTS = re.compile(rb'.{0,64}"content":\s*\[', re.DOTALL)
+_QUOTE = ord('"')
+_OPENS_WITH_MEDIA = re.compile(rb'.{0,1024}?"image_url"', re.DOTALL)
 _OPENS_A_BATCH = re.compile(rb'\[\s*["\[{]')
 _DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
@@ -24,8 +24,14 @@ _IDS = re.compile(rb"\[(?:\s*\d+,){%d}" % FIRST_IDS)
 _TOO_DEEP = (400, "too_deep", "The body is nested too deeply. Keep it within 200 levels.")
 
 
-class PlainMessage(msgspec.Struct, forbid_unknown_fields=True):
-    """A message with no field in which vLLM looks for parts, if its content is a string. `parsed` reads that."""
+class _TextPart(msgspec.Struct, forbid_unknown_fields=True):
+    type: Literal["text", "input_text", "output_text"]
+    text: msgspec.Raw
+    cache_control: msgspec.Raw = msgspec.Raw()
+
+
+class TextMessage(msgspec.Struct, forbid_unknown_fields=True):
+    """A message of a text chat. Its content is a string, null or text parts, and vLLM looks for parts nowhere else."""
 
     role: str
     content: msgspec.Raw
@@ -33,8 +39,12 @@ class PlainMessage(msgspec.Struct, forbid_unknown_fields=True):
     tool_call_id: str | None = None
     tool_calls: msgspec.Raw = msgspec.Raw()
 
+    def parsed_content(self) -> Any:
+        return parsed(self.content)
 
-_read_plain_chat = msgspec.json.Decoder(list[PlainMessage]).decode
+
+_read_messages = msgspec.json.Decoder(list[TextMessage]).decode
+_read_text_parts = msgspec.json.Decoder(list[_TextPart] | None).decode
 
 
 class Body:
@@ -61,12 +71,12 @@ class Body:
     def get(self, name: str) -> Any:
         return self._members.get(name)
 
-    def plain_chat(self, name: str) -> list[PlainMessage] | None:
-        """The member's messages, where that is quicker than `get` and none of them has parts."""
+    def text_chat(self, name: str) -> list[TextMessage] | None:
+        """The member's messages, if the fast path has found that they hold only text."""
         return None
 
     def start(self, name: str) -> Any:
-        """Like `get`, but it may give a plain chat, and a list of token ids may end after the first FIRST_IDS."""
+        """Like `get`, but it may give a text chat, and a list of token ids may end after the first FIRST_IDS."""
         return self.get(name)
 
     def batch(self, name: str) -> list[Any] | None:
@@ -100,7 +110,7 @@ class LazyBody(Body):
 
     def __init__(self, content: bytes) -> None:
         self._parsed: dict[str, Any] = {}
-        self._plain_chats: dict[str, list[PlainMessage] | None] = {}
+        self._text_chats: dict[str, list[TextMessage] | None] = {}
         try:
             # msgspec checks neither the encoding nor the integers of what it only copies.
             if not content.isascii():
@@ -119,25 +129,25 @@ class LazyBody(Body):
             self._parsed[name] = parsed(member)
         return self._parsed[name]
 
-    def plain_chat(self, name: str) -> list[PlainMessage] | None:
+    def text_chat(self, name: str) -> list[TextMessage] | None:
         member = self._members.get(name)
-        if not isinstance(member, msgspec.Raw) or len(member) < _PLAIN_BYTES:
+        if not isinstance(member, msgspec.Raw):
             return None
-        if name not in self._plain_chats:
-            self._plain_chats[name] = _plain_chat(member)
-        return self._plain_chats[name]
+        if name not in self._text_chats:
+            self._text_chats[name] = _text_chat(member)
+        return self._text_chats[name]
 
     def start(self, name: str) -> Any:
         member = self._members.get(name)
         if isinstance(member, msgspec.Raw) and (ids := _IDS.match(memoryview(member))):
             return msgspec.json.decode(ids[0][:-1] + b"]")
-        return self.plain_chat(name) or self.get(name)
+        return self.text_chat(name) or self.get(name)
 
     def batch(self, name: str) -> list[Any] | None:
         member = self._members.get(name)
         if isinstance(member, msgspec.Raw) and not _OPENS_A_BATCH.match(memoryview(member)):
             return None
-        return self.plain_chat(name) or super().batch(name)
+        return self.text_chat(name) or super().batch(name)
 
     def is_given(self, name: str) -> bool:
         member = self._members.get(name)
@@ -157,11 +167,15 @@ def parsed(value: object) -> Any:
         raise Unusual from None
 
 
-def _plain_chat(member: msgspec.Raw) -> list[PlainMessage] | None:
-    if _OPENS_WITH_PARTS.match(memoryview(member)):  # this spares a pass over a chat that will be parsed anyway
+def _text_chat(member: msgspec.Raw) -> list[TextMessage] | None:
+    """Finds out by types alone whether a chat is all text. That builds none of its strings."""
+    if _OPENS_WITH_MEDIA.match(memoryview(member)):  # this spares a pass over an image that will be parsed anyway
         return None
     try:
-        messages = _read_plain_chat(member)
+        messages = _read_messages(member)
+        for message in messages:
+            if memoryview(message.content)[0] != _QUOTE:
+                _read_text_parts(message.content)
     except (msgspec.DecodeError, RecursionError):
         return None
-    return messages if all(memoryview(message.content)[0] in b'"n' for message in messages) else None  # or null
+    return messages

@@ -10,37 +10,21 @@ from extproc.isolation.salt import Secret
 from extproc.isolation.scope import Scope
 
 
-class Opening(Struct, frozen=True):
-    """Two names for a conversation that is still shorter than its system prompt."""
-
-    head: str
-    """By the first 2 KiB, which it may share with others."""
-    first_turn: str
-
-
-class Starts(Struct, frozen=True):
-    """The names that a conversation could have, shortest start first."""
-
-    names: list[str]
-    last_piece: int | None
-    """Its size, or None where the prompt goes on past the last name."""
-    opening: Opening | None = None
-
-
 class Draft(Struct):
     """A request on its way through the rules."""
 
     body: Body
     admission: Admission
     secret: Secret
+    opening: bytes
+    """What all turns of its conversation begin with, if vLLM may store its response."""
     scope: Scope | None = None
     salt: str | None = None
     headers: dict[str, str] = {}
     marker: dict[str, str | bool] = {}
     dropped: set[str] = set()
     unscoped_media: int = 0
-    stores_response: bool = False
-    starts: Starts | None = None
+    seed: bytes | None = None
 
     @property
     def keep_out(self) -> bool:
@@ -61,8 +45,8 @@ class Decision(Struct, frozen=True):
     """What the gates look for, and what Envoy may log."""
     dropped: Sequence[str]
     unscoped_media: int = 0
-    starts: Starts | None = None
-    """Where the worker may choose another name for the conversation."""
+    seed: bytes | None = None
+    """What routing/ derives the conversation's name from. Without it, the request gets no name from there."""
 
     def __repr__(self) -> str:
         return "Decision(...)"

@@ -1,7 +1,7 @@
 """The request headers that vLLM, or something on the way to it, would act on. A client may set none of them.
 
-They are listed by family, so that a router's next header is closed before we have heard of it. Two of them are set by
-the sidecar, to say who is calling.
+They are listed by family, so that a router's next header is closed before we have heard of it. The sidecar sets three
+of them, to say who is calling and in which conversation.
 """
 
 import re
@@ -12,6 +12,8 @@ from urllib.parse import quote, urlencode
 from extproc.isolation.identity import KEY_HEADERS
 from extproc.isolation.scope import Scope
 
+AFFINITY = "x-saltgate-affinity"
+"""It holds the conversation's name, by which Envoy chooses the replica."""
 STEERING = re.compile(
     "x-cache-.*|x-tenant-id"  # in some routers these carry a salt that outranks the body's
     "|x-llm-d-.*|x-gateway-.*|x-ai-eg-.*"  # endpoint pickers and gateways: the model, the queue and the host

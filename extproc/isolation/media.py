@@ -23,7 +23,7 @@ _UNSCOPED = (
 def scope_media(draft: Draft) -> None:
     found: list[Part] = []
     for name in draft.admission.endpoint.media_fields:
-        if name not in draft.body or draft.body.plain_chat(name):
+        if name not in draft.body or draft.body.text_chat(name):
             continue
         if in_field := parts.candidates(value := draft.body.get(name)):
             found += in_field

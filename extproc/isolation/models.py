@@ -33,7 +33,7 @@ def no_such_model(access: Access) -> Refusal:
 
 def check_part_types(draft: Draft) -> None:
     """In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says."""
-    if not draft.admission.endpoint.picks_adapter_by_part or draft.body.plain_chat("messages"):
+    if not draft.admission.endpoint.picks_adapter_by_part or draft.body.text_chat("messages"):
         return
     for kind in _part_types(draft.body.get("messages")):
         name = kind.removeprefix("input_") if kind.startswith("input_") else kind.partition("_")[0]

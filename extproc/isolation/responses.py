@@ -5,13 +5,14 @@
 `place` is the affinity that leads to its replica. Clients store ids, so tests/cases/keyed.json pins them.
 """
 
+import hashlib
 import hmac
 import re
 import secrets
 
-from extproc.isolation import affinity
 from extproc.isolation.decision import Draft
 from extproc.isolation.endpoints import STORED_RESPONSES, is_on
+from extproc.isolation.headers import AFFINITY
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.scope import Scope
 
@@ -19,30 +20,31 @@ _ID = re.compile(r"resp_([0-9a-f]{16})([0-9a-f]{16})([0-9a-f]{24})")
 
 
 def settle_store(draft: Draft) -> None:
-    if not draft.admission.endpoint.stores:
-        return
-    body, is_open = draft.body, STORED_RESPONSES in draft.admission.settings.open
-    if not is_open or draft.keep_out:
-        body["store"] = False
-    draft.stores_response = is_open and (
-        "store" not in body or is_on(body.get("store")) or is_on(body.get("background"))
-    )
-
-
-def guard_store(draft: Draft) -> None:
     body, admission = draft.body, draft.admission
     if admission.endpoint.opened_by == STORED_RESPONSES:
         _pin(draft, _own_place(draft, admission.path_id))
-    if not admission.endpoint.stores or STORED_RESPONSES not in admission.settings.open:
+    if not admission.endpoint.stores:
+        return
+    is_open = STORED_RESPONSES in admission.settings.open
+    if not is_open or draft.keep_out:
+        body["store"] = False
+    if not is_open:
         return
     _refuse_other_references(draft)
     if (previous := body.get("previous_response_id")) is not None:
         _pin(draft, _own_place(draft, previous))
-    if draft.stores_response:
-        _pin(draft, place := draft.headers.get(affinity.HEADER) or secrets.token_hex(8))
+    if "store" not in body or is_on(body.get("store")) or is_on(body.get("background")):
+        _pin(draft, place := draft.headers.get(AFFINITY) or _new_place(draft))
         user = admission.identity.user if (draft.scope or Scope.none) >= Scope.user else None
         nonce = secrets.token_hex(8)
         body["request_id"] = f"resp_{place}{nonce}{_signature(draft, user, place, nonce)}"
+
+
+def _new_place(draft: Draft) -> str:
+    """Conversations that open alike get one place, so a client that sends all its turns again hits the cache."""
+    if draft.seed and draft.opening:
+        return hashlib.sha256(draft.seed + draft.opening).hexdigest()[:16]
+    return secrets.token_hex(8)
 
 
 def _refuse_other_references(draft: Draft) -> None:
@@ -74,5 +76,5 @@ def _signature(draft: Draft, user: str | None, place: str, nonce: str) -> str:
 
 def _pin(draft: Draft, place: str) -> None:
     """The store is in one replica's memory, so the marker tells Envoy not to pass this request on under load."""
-    draft.headers[affinity.HEADER], draft.starts = place, None
+    draft.headers[AFFINITY], draft.seed = place, None
     draft.marker["pinned"] = True

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
-from extproc.isolation import affinity, headers, media, models, parts, responses, salt, sequences
+from extproc.isolation import headers, media, models, parts, responses, salt, sequences
 from extproc.isolation.admission import Admission, check_size
-from extproc.isolation.body import Body, LazyBody, Unusual
+from extproc.isolation.body import Body
 from extproc.isolation.connectors import LMCACHE_TAG, STORE_NOTHING
 from extproc.isolation.decision import Decision, Draft
 from extproc.isolation.endpoints import is_on
@@ -79,6 +79,15 @@ def _steer_connectors(draft: Draft) -> None:
         draft.body["kv_transfer_params"] = params
 
 
+def _seed_the_name(draft: Draft) -> None:
+    """The salt goes into the seed, so that one scope's text can't steer another's request to a replica."""
+    if draft.scope is None or draft.scope is Scope.request:
+        return
+    # Audit tenants leave the salt out, so that two of them meet on one replica.
+    own_salt = "" if draft.admission.identity.policy.audit else draft.salt or ""
+    draft.seed = draft.secret.keyed("affinity", own_salt, str(draft.marker.get("model", "")))
+
+
 RULES: Sequence[Callable[[Draft], None]] = (
     _refuse,
     _settle_scope,
@@ -89,24 +98,16 @@ RULES: Sequence[Callable[[Draft], None]] = (
     _salt,
     _name_the_caller,
     _steer_connectors,
-    responses.settle_store,
-    affinity.name_conversation,  # while the media are still as they were sent
+    _seed_the_name,
     media.scope_media,
-    responses.guard_store,
+    responses.settle_store,
 )
 """Refuse, then drop, then set, so that no setting can undo a rule."""
 
 
-def decide(content: bytes, admission: Admission, secret: Secret) -> Decision:
-    try:
-        return apply(LazyBody(content), admission, secret)
-    except Unusual:
-        return apply(Body(content), admission, secret)
-
-
-def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
-    """A request without a body goes through the same rules, with an empty one that isn't sent."""
-    draft = Draft(body, admission, secret, headers=dict(admission.set_headers))
+def apply(body: Body, admission: Admission, secret: Secret, opening: bytes = b"") -> Decision:
+    """Runs the rules. A request without a body goes through them too, with an empty one that isn't sent."""
+    draft = Draft(body, admission, secret, opening, headers=dict(admission.set_headers))
     for rule in RULES:
         rule(draft)
     content = body.encode() if admission.endpoint.has_body else None
@@ -121,5 +122,5 @@ def apply(body: Body, admission: Admission, secret: Secret) -> Decision:
         marker,
         sorted(draft.dropped),
         draft.unscoped_media,
-        draft.starts,
+        draft.seed,
     )

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 from extproc.isolation.decision import Answer, Decision
+from extproc.isolation.headers import AFFINITY
 from extproc.isolation.identity import Identity
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.request import Request
@@ -39,13 +40,15 @@ def read_body(data: bytes) -> bytes:
     return wire.ProcessingRequest.FromString(data).request_body.body
 
 
-def decision_reply(decision: Decision, engine_key: str | None) -> bytes:
+def decision_reply(decision: Decision, conversation: str | None, engine_key: str | None) -> bytes:
     """The new body, the header changes and the marker go in one message, so Envoy gets all of them or none."""
     reply = wire.ProcessingResponse()
     response = (reply.request_headers if decision.body is None else reply.request_body).response
     mutation = response.header_mutation
     mutation.remove_headers.extend(decision.remove_headers)
     _set(mutation, decision.set_headers)
+    if conversation:
+        _set(mutation, {AFFINITY: conversation})
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
     _mark(reply, decision.marker)

@@ -9,17 +9,18 @@ from typing import Protocol
 from extproc.isolation import endpoints, model_list
 from extproc.isolation.admission import NO_BODY, Admission, admit, check_size
 from extproc.isolation.catalog import Catalog, access_of
-from extproc.isolation.crowds import Crowds
-from extproc.isolation.decision import Answer, Decision
+from extproc.isolation.decision import Answer
 from extproc.isolation.identity import Tenants, identify
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
+from extproc.routing.names import Names
 from extproc.sidecar import messages
 from extproc.sidecar.bounds.rates import Rates
 from extproc.sidecar.bounds.scheduler import Scheduler
 from extproc.sidecar.bounds.uploads import Upload, Uploads
 from extproc.sidecar.journal import Call, Journal
+from extproc.sidecar.rewrite import Rewritten
 
 _WRONG_MODE = (
     "Envoy is set up wrongly: ext_proc needs request_header_mode SEND and request_body_mode BUFFERED, "
@@ -60,7 +61,7 @@ class Processor:
     rates: Rates
     journal: Journal
     engine_key: str | None = field(default=None, repr=False)
-    crowds: Crowds = field(default_factory=Crowds)
+    names: Names = field(default_factory=Names)
     snapshot: Snapshot = field(init=False)
     """Set before the first call, and replaced whenever it changes."""
 
@@ -75,14 +76,13 @@ class Processor:
             if answer := model_list.answer(call.request, admission, self.snapshot.catalog):
                 self.journal.answered(call)
                 return messages.answer_reply(answer, admission.identity)
-            decision = await self._on_body(stream, admission, call)
+            rewritten = await self._on_body(stream, admission, call)
             if call.shadow:  # a dry run gets no marker, no salt and no key
                 reply = messages.answer_reply(Answer(b"{}"), admission.identity)
             else:
-                reply = messages.decision_reply(
-                    self.crowds.rename(decision, admission.identity.tenant), self.engine_key
-                )
-            self.journal.admitted(call, admission, decision)
+                name = self._name(admission.identity.tenant, rewritten)
+                reply = messages.decision_reply(rewritten.decision, name, self.engine_key)
+            self.journal.admitted(call, admission, rewritten.decision)
             return reply
         except Refusal as error:
             refusal = error.with_traceback(None)  # its frames hold the body
@@ -108,21 +108,24 @@ class Processor:
         self.rates.charge(call.identity.tenant, call.identity.rate, call.shadow)
         return admission
 
-    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Decision:
+    async def _on_body(self, stream: Stream, admission: Admission, call: Call) -> Rewritten:
         ask_for_time = partial(stream.write, messages.MORE_TIME)
         if not admission.endpoint.has_body:
-            return await self.scheduler.decide(b"{}", admission, self.snapshot.secret, ask_for_time)
+            return await self.scheduler.rewrite(b"{}", admission, self.snapshot.secret, ask_for_time)
         call.stop_clock()
         upload = self.uploads.join(admission.identity.tenant, admission.size)
         try:
             await self.uploads.wait(upload, ask_for_time)
             await stream.write(messages.SEND_THE_BODY)
             # The body gets no name here, so that the scheduler can free it early.
-            return await self.scheduler.decide(
+            return await self.scheduler.rewrite(
                 self._content(await stream.read(), upload, call), admission, self.snapshot.secret, ask_for_time
             )
         finally:
             self.uploads.end(upload)
+
+    def _name(self, tenant: str, rewritten: Rewritten) -> str | None:
+        return self.names.choose(tenant, rewritten.starts) if rewritten.starts else rewritten.name
 
     def _content(self, message: object, upload: Upload, call: Call) -> bytes:
         call.start_clock()

@@ -35,7 +35,7 @@ def quotes_the_body(content, *_):
 
 fault = os.environ["FAULT"]
 if fault == "quotes_the_body":
-    rules.decide = quotes_the_body
+    rules.apply = lambda body, *_: quotes_the_body(body.encode())
 elif fault == "breaks_on_reload":
     reload._read_at_rest = quotes_the_body
 else:

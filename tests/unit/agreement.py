@@ -4,9 +4,9 @@ import json
 
 from msgspec.structs import astuple
 
-from extproc.isolation import rules
 from extproc.isolation.body import Body, LazyBody, Unusual
 from extproc.isolation.refusal import Refusal
+from extproc.sidecar.rewrite import rewrite_as
 from tests.unit.bodies import PATHS
 from tests.unit.rules import SECRET, admission
 
@@ -20,13 +20,13 @@ ADMISSIONS = [
 
 def outcome(kind, content, admitted):
     try:
-        result = rules.apply(kind(content), admitted, SECRET)
+        result = rewrite_as(kind, content, admitted, SECRET)
     except Unusual:
         return None
     except Refusal as refusal:
         return refusal.args
     # repr tells 1 from 1.0 and True, and keeps the order of keys.
-    return repr(json.loads(result.body)), *astuple(result)[1:]
+    return repr(json.loads(result.decision.body)), *astuple(result.decision)[1:], result.name, result.starts
 
 
 def took_fast_path(content, admitted):

@@ -3,13 +3,14 @@
 import json
 from pathlib import Path
 
-from extproc.isolation import endpoints, rules
+from extproc.isolation import endpoints
 from extproc.isolation.admission import admit
 from extproc.isolation.catalog import access_of
 from extproc.isolation.identity import identify
 from extproc.isolation.request import Request
 from extproc.isolation.salt import Secret
 from extproc.isolation.settings import Settings
+from extproc.sidecar.rewrite import rewrite
 from extproc.tenants import file as tenants
 from tests import common, people
 
@@ -32,8 +33,12 @@ def admission(
     return admit(request, endpoint, identity, access_of(identity, known, catalog), parsed)
 
 
+def decide(content, admitted, secret):
+    return rewrite(content, admitted, secret).decision
+
+
 def rewritten(document, **how):
-    return json.loads(rules.decide(json.dumps(document).encode(), admission(**how), SECRET).body)
+    return json.loads(decide(json.dumps(document).encode(), admission(**how), SECRET).body)
 
 
 async def no_more_time():

@@ -5,10 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from extproc.isolation.refusal import Refusal
-from extproc.isolation.rules import decide
 from tests.common import KEYED, salt_of
 from tests.unit.bodies import DROPPED, PATHS, bodies
-from tests.unit.rules import SECRET, admission, rewritten
+from tests.unit.rules import SECRET, admission, decide, rewritten
 
 SALT = salt_of("v1|prod|tenant|acme")
 DESCEND = ("content", "output", "reasoning", "reasoning_content")

@@ -7,7 +7,7 @@ import pytest
 from extproc.common.address import Address
 from extproc.envoy.gateway.description import Description, Usage
 from extproc.envoy.gateway.render import Host, dump, render
-from extproc.isolation.affinity import HEADER
+from extproc.isolation.headers import AFFINITY
 from tests.check import after, before, both, cluster, config_on, named, rules, rules_of, start
 from tests.common import ROOT
 from tests.configs import EnvoyConfig, of_0_2_0
@@ -290,10 +290,10 @@ CONFIGS = [
     (
         "",
         action(
-            hash_policy=[{"header": {"header_name": "x-own"}, "terminal": True}, {"header": {"header_name": HEADER}}]
+            hash_policy=[{"header": {"header_name": "x-own"}, "terminal": True}, {"header": {"header_name": AFFINITY}}]
         ),
     ),
-    ("no-affinity", action(hash_policy=[{"header": {"header_name": "x-own"}}, {"header": {"header_name": HEADER}}])),
+    ("no-affinity", action(hash_policy=[{"header": {"header_name": "x-own"}}, {"header": {"header_name": AFFINITY}}])),
     ("no-vllm-route closed-route", lambda c: c.routes[0].update(match={"path": "/metrics"})),
     ("", both(lambda c: c.routes[0].update(match={"prefix": "/llm/"}), setting(*LLM))),
     ("path-rewrite", both(lambda c: c.routes[0].update(match={"prefix": "/cohere/"}), setting(LLM[0], "/cohere"))),

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from extproc.isolation import body, rules
+from extproc.isolation import rules
+from extproc.isolation.body import LazyBody
 from extproc.isolation.refusal import Refusal
 from tests.unit.agreement import ADMISSIONS, took_fast_path
 from tests.unit.bodies import FAST, FOR_THE_REFERENCE, NOT_JSON, bodies, documents, encoded, scalars, spelled
-from tests.unit.rules import SECRET, admission
+from tests.unit.rules import SECRET, admission, decide
 from tests.unit.test_body import expected
 
 admissions = st.sampled_from(ADMISSIONS)
@@ -32,7 +33,7 @@ def test_odd_encodings_and_damaged_bodies_agree(content, admitted, place, damage
 @pytest.mark.parametrize("content", FAST + FOR_THE_REFERENCE, ids=lambda content: repr(content[:40]))
 def test_where_parsers_differ_the_right_path_runs_and_the_body_keeps_its_meaning(content):
     assert took_fast_path(content, admission()) == (content in FAST)
-    got = json.loads(rules.decide(content, admission(), SECRET).body)
+    got = json.loads(decide(content, admission(), SECRET).body)
     assert repr(got) == repr(expected(json.loads(content), "/v1/chat/completions"))
 
 
@@ -40,25 +41,43 @@ def test_where_parsers_differ_the_right_path_runs_and_the_body_keeps_its_meaning
 def test_the_fast_path_passes_nothing_that_vllm_could_not_parse(content):
     assert not took_fast_path(content, admission())
     with pytest.raises(Refusal, match="not_json"):
-        rules.decide(content, admission(), SECRET)
+        decide(content, admission(), SECRET)
 
 
-@given(encoded(documents(scalars).flatmap(spelled), ["utf-8"]), admissions)
-def test_reading_a_plain_chat_agrees_too(content, admitted):
-    with patch.object(body, "_PLAIN_BYTES", 0):
-        assert took_fast_path(content, admitted)
+TEXT = {"type": "text", "text": "a"}
+EXTRAS = st.dictionaries(
+    st.sampled_from(["type", "text", "uuid", "image_url", "content", "output", "cache_control", "tool_calls"]),
+    st.sampled_from(["input_text", "adapter", "data:,a", None, [{"uuid": "u"}], [["text"]], {"uuid": "u"}]),
+    max_size=1,
+)
+PARTS = st.lists(EXTRAS.map(TEXT.__or__), max_size=2)
+MESSAGES = st.builds(lambda content, more: {"role": "user", "content": content} | more, scalars | PARTS, EXTRAS)
+
+
+@settings(max_examples=600)
+@given(st.lists(MESSAGES, max_size=2).flatmap(lambda messages: spelled({"messages": messages})), admissions)
+def test_chats_that_are_text_or_nearly_so_agree_too(text, admitted):
+    with patch("secrets.token_hex", return_value="the same"):  # the uuid of a URL is random
+        assert took_fast_path(text.encode(), admitted)
+
+
+def test_a_chat_of_text_parts_is_never_parsed_whole():
+    messages = [{"role": "system", "content": "a"}, {"role": "user", "content": [TEXT | {"cache_control": {}}]}]
+    body = LazyBody(json.dumps({"messages": messages}).encode())
+    assert rules.apply(body, admission(), SECRET).marker["admitted"]
+    assert "messages" not in body._parsed
 
 
 def test_media_at_the_end_of_a_long_chat_are_scoped():
     image = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,a"}, "uuid": "mine"}]}
     content = json.dumps({"messages": [{"role": "user", "content": "x" * 40_000}, image]}).encode()
     assert took_fast_path(content, admission())
-    assert b"mine" not in rules.decide(content, admission(), SECRET).body
+    assert b"mine" not in decide(content, admission(), SECRET).body
 
 
 def test_a_member_that_no_rule_changes_keeps_its_bytes():
     messages = rb'[ {"content": "row[\"uuid\"] \u00e9", "n": 1.50} ]'
-    assert messages in rules.decide(b'{"messages":%s}' % messages, admission(), SECRET).body
+    assert messages in decide(b'{"messages":%s}' % messages, admission(), SECRET).body
 
 
 @pytest.mark.parametrize(("rest", "fast"), [(b"", True), (b',"a":NaN', False)], ids=["fast path", "reference"])
@@ -71,5 +90,5 @@ def test_a_rule_on_a_new_field_is_one_entry_and_refuses_on_both_paths(monkeypatc
     content = b'{"shortcut":{"on":true}%s}' % rest
     assert took_fast_path(content, admission()) == fast
     with pytest.raises(Refusal, match="No shortcuts"):
-        rules.decide(content, admission(), SECRET)
-    assert rules.decide(content.replace(b"true", b"false"), admission(), SECRET).marker["admitted"]
+        decide(content, admission(), SECRET)
+    assert decide(content.replace(b"true", b"false"), admission(), SECRET).marker["admitted"]

@@ -11,11 +11,10 @@ from PIL import Image
 from extproc.isolation import media
 from extproc.isolation.endpoints import ENDPOINTS
 from extproc.isolation.refusal import Refusal
-from extproc.isolation.rules import decide
 from tests.common import KEYED, keyed, salt_of
 from tests.unit.agreement import took_fast_path
 from tests.unit.bodies import spelled
-from tests.unit.rules import SECRET, admission, rewritten
+from tests.unit.rules import SECRET, admission, decide, rewritten
 
 DATA = "data:image/png;base64,AAAA"
 IMAGE = {"type": "image_url", "image_url": {"url": DATA}}

@@ -134,10 +134,10 @@ def test_anything_but_a_body_after_the_headers_is_refused():
 
 
 def test_a_fault_is_a_500_that_quotes_nothing(monkeypatch, capfd):
-    def broken(content, *_):
-        raise KeyError(content)
+    def broken(body, *_):
+        raise KeyError(body.encode())
 
-    monkeypatch.setattr(rules, "decide", broken)
+    monkeypatch.setattr(rules, "apply", broken)
     reply = call(headers(), BODY, replies=2)[1]
     log = capfd.readouterr().err
     assert status(reply) == 500

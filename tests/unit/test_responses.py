@@ -4,9 +4,8 @@ import pytest
 
 from extproc.isolation.identity import Policy, Tenants
 from extproc.isolation.refusal import Refusal
-from extproc.isolation.rules import decide
 from tests.common import KEYED
-from tests.unit.rules import SECRET, TENANTS, admission
+from tests.unit.rules import SECRET, TENANTS, admission, decide
 
 AFFINITY = "x-saltgate-affinity"
 

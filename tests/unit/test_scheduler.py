@@ -34,7 +34,7 @@ def test_a_tenant_with_many_slow_bodies_lets_another_through(each_job_is_slow, c
 
         async def send(who):
             try:
-                await subject.decide(content, admission("/pooling", who), SECRET, no_more_time)
+                await subject.rewrite(content, admission("/pooling", who), SECRET, no_more_time)
             finally:
                 finished.append(who)
 
@@ -60,10 +60,10 @@ def test_of_large_bodies_only_plain_base64_stays_on_the_event_loop(members, need
     async def run():
         subject = scheduler.Scheduler()
         try:
-            rewritten = await subject.decide(
+            rewritten = await subject.rewrite(
                 json.dumps(members, ensure_ascii=False).encode(), admission(), SECRET, no_more_time
             )
-            return rewritten.body, bool(multiprocessing.active_children())
+            return rewritten.decision.body, bool(multiprocessing.active_children())
         finally:
             subject.close()
 
@@ -82,11 +82,11 @@ def test_a_job_that_outstays_its_time_on_the_loop_moves_to_the_helper(monkeypatc
     async def run():
         subject = scheduler.Scheduler()
         try:
-            return await subject.decide(MEDIUM, admission(), SECRET, no_more_time)
+            return await subject.rewrite(MEDIUM, admission(), SECRET, no_more_time)
         finally:
             subject.close()
 
-    assert json.loads(asyncio.run(run()).body)["cache_salt"] == salt_of("v1|prod|tenant|acme")
+    assert json.loads(asyncio.run(run()).decision.body)["cache_salt"] == salt_of("v1|prod|tenant|acme")
 
 
 ODD = b'{"a":NaN,"b":"%s"}' % (b"x" * 40_000)  # only a helper takes it
@@ -99,10 +99,10 @@ def with_a_scheduler(test):
     async def run():
         subject = scheduler.Scheduler()
         try:
-            await subject.decide(ODD, admission(), SECRET, no_more_time)
+            await subject.rewrite(ODD, admission(), SECRET, no_more_time)
             (process,) = multiprocessing.active_children()
             await test(subject, process)
-            assert (await subject.decide(ODD, admission(), SECRET, no_more_time)).marker["admitted"]
+            assert (await subject.rewrite(ODD, admission(), SECRET, no_more_time)).decision.marker["admitted"]
         finally:
             subject.close()
 
@@ -114,7 +114,7 @@ def test_a_job_past_its_cpu_time_is_refused(monkeypatch):
 
     async def test(subject, _):
         with pytest.raises(Refusal, match="too long to parse"):
-            await subject.decide(COSTLY, admission(), SECRET, no_more_time)
+            await subject.rewrite(COSTLY, admission(), SECRET, no_more_time)
 
     with_a_scheduler(test)
 
@@ -132,7 +132,7 @@ def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
         os.kill(process.pid, signal.SIGSTOP)
         with monkeypatch.context() as patch, pytest.raises(TimeoutError):
             patch.setattr(helper, "_HUNG_SECONDS", 0.2)
-            await subject.decide(ODD, admission(), SECRET, no_more_time)
+            await subject.rewrite(ODD, admission(), SECRET, no_more_time)
         assert process.exitcode == -signal.SIGKILL
 
     with_a_scheduler(test)
@@ -141,11 +141,11 @@ def test_a_hung_helper_is_ended_and_replaced(monkeypatch):
 def test_a_stuck_job_holds_up_no_other_tenant_whatever_its_size():
     async def test(subject, process):
         os.kill(process.pid, signal.SIGSTOP)
-        stuck = asyncio.create_task(subject.decide(ODD, admission(), SECRET, no_more_time))
+        stuck = asyncio.create_task(subject.rewrite(ODD, admission(), SECRET, no_more_time))
         await asyncio.sleep(0)
         await asyncio.gather(
-            subject.decide(ODD, admission(who="globex"), SECRET, no_more_time),
-            subject.decide(ODD + b" " * 2**21, admission(who="nurse"), SECRET, no_more_time),
+            subject.rewrite(ODD, admission(who="globex"), SECRET, no_more_time),
+            subject.rewrite(ODD + b" " * 2**21, admission(who="nurse"), SECRET, no_more_time),
         )
         assert process.is_alive()
         os.kill(process.pid, signal.SIGCONT)
@@ -158,7 +158,7 @@ def test_abandoned_work_is_dropped_if_it_waits_and_keeps_its_caller_while_it_run
     async def test(subject, process):
         os.kill(process.pid, signal.SIGSTOP)
         running, waiting = (
-            asyncio.create_task(subject.decide(ODD, admission(), SECRET, no_more_time)) for _ in range(2)
+            asyncio.create_task(subject.rewrite(ODD, admission(), SECRET, no_more_time)) for _ in range(2)
         )
         while len(subject._idle) == len(subject._helpers) or not subject._helper_queue._in_line:
             await asyncio.sleep(0)

@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 
 from extproc.isolation.identity import Key, Policy, Tenants
 from extproc.isolation.refusal import Refusal
-from extproc.isolation.rules import decide
 from extproc.isolation.scope import Scope
 from tests.common import salt_of
 from tests.people import HASHES
-from tests.unit.rules import SECRET, admission, rewritten
+from tests.unit.rules import SECRET, admission, decide, rewritten
 
 ORDER = ["none", "tenant", "user", "session", "request"]
 scopes = st.sampled_from(ORDER)

@@ -13,7 +13,7 @@ from extproc.envoy.model.clusters import Cluster, CommonLbConfig
 from extproc.envoy.model.routes import RouteAction
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Survey, is_fleet, takes_picked_host
-from extproc.isolation.affinity import HEADER
+from extproc.isolation.headers import AFFINITY
 
 NO_AFFINITY = rule(
     "no-affinity",
@@ -36,14 +36,14 @@ def hashed_names(survey: Survey) -> Iterator[Finding]:
     """Ours may stand behind policies of the operator's, which then decide for the requests that they apply to."""
     for path, cluster in to_fleets(survey):
         action = path.route.route
-        if not _has_our_policy(action) and HEADER not in cluster.load_balancing_policy.strings():
+        if not _has_our_policy(action) and AFFINITY not in cluster.load_balancing_policy.strings():
             autofix = partial(_add_our_policy, action, theirs_work=hashes(cluster))
-            yield NO_AFFINITY.at(action, f"It does not hash on {HEADER}.", autofix=autofix)
+            yield NO_AFFINITY.at(action, f"It does not hash on {AFFINITY}.", autofix=autofix)
 
 
 def _has_our_policy(action: RouteAction) -> bool:
     for policy in action.hash_policy:
-        if policy.header.header_name.lower() == HEADER:
+        if policy.header.header_name.lower() == AFFINITY:
             return True
         if not policy.terminal:  # Envoy would mix its value with the next
             return False

@@ -20,8 +20,8 @@ from extproc.envoy.model.routes import Route
 from extproc.envoy.requirements import affinity, rerouting
 from extproc.envoy.route_paths import RoutePath
 from extproc.envoy.survey import Server, Survey, takes_picked_host
-from extproc.isolation.affinity import HEADER
 from extproc.isolation.endpoints import STORED_RESPONSES
+from extproc.isolation.headers import AFFINITY
 
 SUFFIX = "-pinned"
 _IS_PINNED = {"filter": NAMESPACE, "path": [{"key": "pinned"}], "value": {"bool_match": True}}
@@ -60,7 +60,7 @@ def twins(survey: Survey) -> Iterator[Finding]:
 
 def _why_it_strays(path: RoutePath, cluster: Cluster) -> str | None:
     policy, first_hashed = path.final.retry_policy, path.route.route.hash_policy[:1]
-    if not affinity.hashes(cluster) or [policy.header.header_name.lower() for policy in first_hashed] != [HEADER]:
+    if not affinity.hashes(cluster) or [policy.header.header_name.lower() for policy in first_hashed] != [AFFINITY]:
         return "It has no affinity."
     if cluster.anywhere("hash_balance_factor"):
         return "Its cluster passes requests on under load."

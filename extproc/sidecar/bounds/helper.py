@@ -7,13 +7,12 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from extproc.isolation import rules
 from extproc.isolation.admission import Admission
-from extproc.isolation.decision import Decision
 from extproc.isolation.refusal import Refusal
 from extproc.isolation.salt import Secret
 from extproc.sidecar.bounds.complexity import check_complexity
 from extproc.sidecar.process import Process, answer
+from extproc.sidecar.rewrite import Rewritten, rewrite
 
 _HUNG_SECONDS = 6
 _TOO_COSTLY = (400, "too_complex", "The body takes too long to parse. Split it into smaller requests.")
@@ -26,8 +25,8 @@ class Helper:
         self._thread = ThreadPoolExecutor(1)
         self._process: Process | None = None
 
-    async def decide(self, job: list[Any]) -> Decision:
-        """`job` is its CPU seconds and rules.decide's arguments. If the caller gives up, this still ends with it."""
+    async def run(self, job: list[Any]) -> Rewritten:
+        """`job` is its CPU seconds and rewrite's arguments. If the caller gives up, this still ends with it."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
             return await asyncio.shield(running)
@@ -39,29 +38,29 @@ class Helper:
         process, self._process = self._process, None
         return process.end(patience=0.05) if process else None
 
-    def _exchange(self, job: list[Any]) -> Decision:
+    def _exchange(self, job: list[Any]) -> Rewritten:
         if self._process is None or not self._process.is_alive:
             self.end()
             self._process = Process(f"{__name__}:_main")
         try:
-            decision: Decision = self._process.call(job, _HUNG_SECONDS)
+            rewritten: Rewritten = self._process.call(job, _HUNG_SECONDS)
         except (OSError, EOFError):
             if self.end() == -signal.SIGPROF:
                 raise Refusal(*_TOO_COSTLY) from None
             raise
-        return decision
+        return rewritten
 
 
 def _main(connection: socket.socket) -> None:
-    def decide(cpu_seconds: float, content: bytes, admission: Admission, secret: Secret) -> Decision:
+    def job(cpu_seconds: float, content: bytes, admission: Admission, secret: Secret) -> Rewritten:
         # This timer counts CPU time, so a busy host doesn't set it off. Its signal ends us, even inside a parser.
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
         try:
             check_complexity(content)
-            return rules.decide(content, admission, secret)
+            return rewrite(content, admission, secret)
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
 
     gc.disable()  # on a large parse the collector would take most of the time, so it runs between jobs
     gc.freeze()
-    answer(connection, decide, between=gc.collect)
+    answer(connection, job, between=gc.collect)

@@ -5,16 +5,15 @@ from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
-from extproc.isolation import rules
 from extproc.isolation.admission import MAX_BODY_BYTES, Admission
 from extproc.isolation.body import LazyBody, Unusual
-from extproc.isolation.decision import Decision
 from extproc.isolation.salt import Secret
 from extproc.sidecar import tuning
 from extproc.sidecar.bounds.alarm import Alarm, TooSlow
 from extproc.sidecar.bounds.complexity import check_complexity, has_few
 from extproc.sidecar.bounds.helper import Helper
 from extproc.sidecar.bounds.queue import AskForTime, FairQueue, Turn
+from extproc.sidecar.rewrite import Rewritten, rewrite, rewrite_as
 
 _MIB = 2**20
 _TRIVIAL_BYTES = 4096  # the worst body of this size costs about as much as its gRPC call
@@ -35,27 +34,29 @@ class Scheduler:
         self._helpers = [Helper() for _ in range(_HELPERS)]
         self._idle = list(self._helpers)
 
-    async def decide(self, content: bytes, admission: Admission, secret: Secret, ask_for_time: AskForTime) -> Decision:
+    async def rewrite(
+        self, content: bytes, admission: Admission, secret: Secret, ask_for_time: AskForTime
+    ) -> Rewritten:
         if len(content) <= _TRIVIAL_BYTES:
-            return rules.decide(content, admission, secret)
+            return rewrite(content, admission, secret)
         tenant = admission.identity.tenant
         if _suits_the_loop(content):
             turn = await self._loop_queue.wait(self._loop_queue.join(tenant, 1), ask_for_time)
-            if decision := self._on_the_loop(turn, content, admission, secret):
-                return decision
+            if rewritten := self._on_the_loop(turn, content, admission, secret):
+                return rewritten
         cpu_seconds = next(seconds for size, seconds in _CPU_SECONDS if len(content) <= size)
         job = [cpu_seconds, content, admission, secret]
         del content  # once it is sent, the helper's copy is enough
         turn = await self._helper_queue.wait(self._helper_queue.join(tenant, cpu_seconds), ask_for_time)
         return await self._in_a_helper(turn, job)
 
-    def _on_the_loop(self, turn: Turn, content: bytes, admission: Admission, secret: Secret) -> Decision | None:
+    def _on_the_loop(self, turn: Turn, content: bytes, admission: Admission, secret: Secret) -> Rewritten | None:
         """None leaves the body to a helper."""
         started = perf_counter()
         try:
             with self._alarm if len(content) > _SHORT_BYTES else nullcontext():
                 check_complexity(content)
-                return rules.apply(LazyBody(content), admission, secret)
+                return rewrite_as(LazyBody, content, admission, secret)
         except (Unusual, TooSlow):
             return None
         finally:
@@ -66,12 +67,12 @@ class Scheduler:
                 pause = seconds / 2 if seconds > _BRIEF_SECONDS else 0
                 asyncio.get_running_loop().call_later(pause, self._loop_queue.end, turn)
 
-    async def _in_a_helper(self, turn: Turn, job: list[Any]) -> Decision:
+    async def _in_a_helper(self, turn: Turn, job: list[Any]) -> Rewritten:
         helper = self._idle.pop()
         # A slow job is one that needs much memory, so the worker gives back what it has spare.
         timer = asyncio.get_running_loop().call_later(0.15, tuning.trim)
         try:
-            return await helper.decide(job)
+            return await helper.run(job)
         finally:
             timer.cancel()
             self._idle.append(helper)

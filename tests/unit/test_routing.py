@@ -6,17 +6,33 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from extproc.isolation.body import LazyBody
-from extproc.isolation.crowds import WINDOW, Crowds
 from extproc.isolation.endpoints import ENDPOINTS
 from extproc.isolation.identity import Policy, Tenants
-from extproc.isolation.rules import apply, decide
-from tests.unit.rules import SECRET, TENANTS, admission
+from extproc.routing import names as tables
+from extproc.routing import prompt
+from extproc.routing.names import MANY_BRANCHES, MOST_STARTS, Names
+from extproc.sidecar.rewrite import rewrite
+from tests.unit.rules import SECRET, TENANTS, admission, decide
 
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
 
 
+class Worker:
+    """Names requests as a worker does, with its tables."""
+
+    def __init__(self):
+        self.names = Names()
+
+    def __call__(self, document, path=CHAT, who="acme", **how):
+        admitted = admission(path, who, **how)
+        result = rewrite(json.dumps(document).encode(), admitted, SECRET)
+        if result.starts:
+            return self.names.choose(admitted.identity.tenant, result.starts)
+        return result.name or result.decision.set_headers.get("x-saltgate-affinity")
+
+
 def affinity(document, path=CHAT, **how):
-    return decide(json.dumps(document).encode(), admission(path, **how), SECRET).set_headers.get("x-saltgate-affinity")
+    return Worker()(document, path, **how)
 
 
 def said(role, content):
@@ -75,17 +91,6 @@ def filler(name, size):
     return (f"{name} " * size)[:size]
 
 
-class Worker:
-    """Names requests as a worker does, with its table."""
-
-    def __init__(self):
-        self.crowds = Crowds()
-
-    def __call__(self, document, path=CHAT, who="acme", **how):
-        decision = decide(json.dumps(document).encode(), admission(path, who, **how), SECRET)
-        return self.crowds.rename(decision, who).set_headers.get("x-saltgate-affinity")
-
-
 def dialogue(number, turn, size=300):
     return [said(("user", "assistant")[n % 2], filler((number, n), size)) for n in range(2 * turn + 1)]
 
@@ -101,9 +106,8 @@ SHAPES = {
     "notes that change": lambda n, turn: chat(said("system", filler(n, 4000) + str(turn)), *dialogue(n, turn)),
     "a worked example": lambda n, turn: chat(*EXAMPLE, *dialogue(n, turn)),
     "a history that slides": lambda n, turn: chat(said("system", filler(n, 8000)), *dialogue(n, turn)[-3:]),
-    "long sessions with a clock": lambda n, turn: chat(
-        said("system", filler("rules", 5000) + str(turn)), *dialogue(n, turn + 3, 1000)
-    ),
+    "chats that share a system prompt": lambda n, turn: chat(said("system", filler("rules", 6000)), *dialogue(n, turn)),
+    "long sessions": lambda n, turn: chat(said("system", filler("rules", 5000)), *dialogue(n, turn + 3, 1000)),
     "tasks in one repository": lambda n, turn: chat(said("user", [NOTES, text(str(n))]), *dialogue(n, turn)[1:]),
     "a growing prompt": lambda n, turn: {"prompt": filler(n, 2100 + 100 * turn)},
 }
@@ -113,7 +117,7 @@ SHAPES = {
 def test_once_a_worker_is_warm_each_conversation_has_one_name_of_its_own(shape):
     worker, path = Worker(), "/v1/completions" if shape == "a growing prompt" else CHAT
     for number in range(20):
-        worker(SHAPES[shape](f"earlier {number}", 0), path)
+        worker(SHAPES[shape](f"earlier {number:02}", 0), path)
     names = [{worker(SHAPES[shape](number, turn), path) for turn in range(5)} for number in range(5)]
     assert [len(own) for own in names] == [1] * 5
     assert len(set.union(*names) - {None}) == 5
@@ -126,29 +130,67 @@ def test_a_prompt_that_grows_in_small_steps_is_not_taken_for_a_crowd():
 
 def test_a_hot_prompt_goes_anywhere():
     worker = Worker()
-    assert [worker(FIRST) for _ in range(10)] == [affinity(FIRST)] * 5 + [None] * 5
+    assert [worker(FIRST) for _ in range(MANY_BRANCHES + 3)] == [affinity(FIRST)] * (MANY_BRANCHES + 1) + [None] * 2
 
 
-def test_what_another_scope_sends_changes_no_name():
+@pytest.mark.parametrize("by_turns", [False, True], ids=["one chat after another", "all at once"])
+@pytest.mark.parametrize("size", [100, 600, 3000])
+def test_from_a_cold_start_each_chat_that_shares_a_system_prompt_keeps_one_name(by_turns, size):
+    worker, system, names = Worker(), said("system", filler("rules", 6000)), [set() for _ in range(30)]
+    requests = [(number, turn) for number in range(30) for turn in range(25)]
+    for number, turn in sorted(requests, key=lambda request: request[by_turns]):
+        names[number].add(worker(chat(system, *dialogue(number, turn, size))))
+    assert [len(own) for own in names] == [1] * 30
+    assert len(set.union(*names) - {None}) == 30 - MANY_BRANCHES
+
+
+def test_each_agent_has_a_name_of_its_own_on_which_workers_agree():
+    def task(number, turn):
+        opening = [said("system", filler("rules", 12_000)), said("user", [NOTES, text(str(number))])]
+        return chat(*opening, *dialogue(number, turn, 3000)[1:], tools=[{}])
+
+    worker = Worker()
+    names = [{name(task(number, turn)) for turn in range(5) for name in (worker, affinity)} for number in range(5)]
+    assert [len(own) for own in names] == [1] * 5
+    assert len(set.union(*names) - {None}) == 5
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        lambda number: [("globex", SHAPES["a worked example"](number, 0))],
+        lambda number: [(who, chat(said("user", f"{number} {n}"))) for who in ("globex", "nurse") for n in range(20)],
+    ],
+    ids=["the same text", "bursts of tiny requests"],
+)
+def test_what_other_tenants_send_changes_no_name(others):
     def names(others):
         worker, ours = Worker(), []
-        for number in range(700):
-            worker(others(number), who="globex")
-            ours.append(worker(SHAPES["a worked example"](number // 3, number % 3)))
+        for number in range(120):
+            for who, document in others(number):
+                worker(document, who=who)
+            ours.append(worker(SHAPES["a worked example"](number % 30, number // 30)))
         return ours
 
-    assert names(lambda number: SHAPES["a worked example"](number, 0)) == names(
-        lambda number: chat(*dialogue(number, 0))
-    )
+    assert names(others) == names(lambda _: [])
 
 
-def test_a_flood_neither_grows_the_table_nor_pushes_another_tenant_out():
+def test_a_colleague_in_another_scope_does_not_crowd_a_start():
     worker, shape = Worker(), SHAPES["a worked example"]
-    before = [worker(shape(number, 0)) for number in range(40)][-1]
-    for number in range(3 * WINDOW):
-        worker(chat(*dialogue(number, 1)), who="globex")
-    assert len(worker.crowds._starts) < 2 * WINDOW
-    assert worker(shape(39, 1)) == before != affinity(shape(39, 1))
+    for number in range(30):
+        worker(shape(number, 0), who="bob", scope="user")
+    assert len({worker(shape(number, 0), who="alice", scope="user") for number in range(5)}) == 1
+
+
+def test_the_tables_are_bounded_and_a_busy_start_stays_in_them(monkeypatch):
+    monkeypatch.setattr(tables, "MOST_TENANTS", 2)
+    worker, shape = Worker(), SHAPES["a worked example"]
+    before = [worker(shape(number, 0)) for number in range(2 * MOST_STARTS)]
+    assert worker(shape(39, 1)) == before[39] != affinity(shape(39, 1))
+    assert [len(table) for table in worker.names._tables.values()] == [MOST_STARTS]
+    for who in ("globex", "acme", "nurse"):
+        worker(FIRST, who=who)
+    assert list(worker.names._tables) == ["acme", "clinic"]
 
 
 def test_audit_tenants_and_stored_responses_get_the_same_name_from_every_worker():
@@ -170,7 +212,8 @@ def test_a_session_id_names_the_conversation(header):
 def test_a_long_chat_is_not_parsed_whole_and_is_named_as_if_it_were():
     document = chat(*dialogue(0, 30, 4000))
     body = LazyBody(json.dumps(document).encode())
-    assert apply(body, admission(), SECRET).set_headers["x-saltgate-affinity"] == affinity(document | {"a": math.nan})
+    assert prompt.read(body, admission()).pieces
+    assert affinity(document) == affinity(document | {"a": math.nan})
     assert "messages" not in body._parsed
 
 
@@ -220,6 +263,6 @@ def test_any_text_has_a_name(words):
 def test_audit_tenants_meet_but_keep_their_own_salts():
     known = Tenants({"acme": Policy(audit=True), "globex": Policy(audit=True)}, TENANTS.keys)
     a, b = (decide(json.dumps(FIRST).encode(), admission(who=who, known=known), SECRET) for who in ("acme", "globex"))
-    assert a.set_headers["x-saltgate-affinity"] == b.set_headers["x-saltgate-affinity"]
+    assert affinity(FIRST, known=known) == affinity(FIRST, who="globex", known=known) is not None
     assert a.marker["audit"] is True
     assert a.body == decide(json.dumps(FIRST).encode(), admission(), SECRET).body != b.body
