@@ -22,19 +22,14 @@ def apply() -> None:
         # A body is copied several times. Reusing freed memory spares a page fault for each 4 KiB of each copy.
         _libc.mallopt(_M_MMAP_MAX, 0)
         _libc.mallopt(_M_TRIM_THRESHOLD, 256 * 2**20)
-        _libc.mallopt(_M_ARENA_MAX, 1)  # trim() can't shrink the other arenas
+        _libc.mallopt(_M_ARENA_MAX, 1)  # malloc_trim can't shrink the other arenas
         # Only processes that we start read this. In the helper a large parse spends much of its time in page faults,
         # which huge pages spare. The threshold returns each large block as soon as it is free.
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152")
 
 
-def trim() -> None:
-    """Gives freed memory back to the system, from another thread."""
-    if _is_glibc:
-        asyncio.get_running_loop().run_in_executor(None, _libc.malloc_trim, 0)
-
-
 async def keep_trimming() -> None:
-    while True:
+    """Gives freed memory back to the system every few seconds, from another thread."""
+    while _is_glibc:
         await asyncio.sleep(5)
-        trim()
+        await asyncio.to_thread(_libc.malloc_trim, 0)

@@ -87,6 +87,6 @@ def test_a_neighbour_does_not_wait_for_the_line_of_a_burst():
 
 @pytest.mark.load
 def test_a_chunked_burst_that_proves_larger_is_cut_to_the_tenants_budget():
-    fates = Counter(fate for _, fate in outcomes(["acme"] * 1000, 100_000, is_chunked=True))
+    fates = Counter(fate for _, fate in outcomes(["acme"] * 1000, MIB - 100, is_chunked=True))
     assert fates.keys() == {"admitted", "saltgate_tenant_uploads"}
     assert 250 <= fates["admitted"] <= 260

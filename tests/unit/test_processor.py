@@ -47,7 +47,7 @@ class SynchronousServicer:
         processor = Processor(Settings(), self.scheduler, uploads, RATES, Journal(Tally()))
         processor.snapshot = Snapshot(SECRET, TENANTS, None, expires=math.inf)
         last_reply = asyncio.run(processor.process(Stream()))
-        assert (uploads._own, uploads._chunked, uploads._queue._free_room) == ({}, {}, 2**25)  # however it ended
+        assert (uploads._own, uploads._lines, uploads._queue._free_room) == ({}, {}, 2**25)  # however it ended
         yield from [*replies, wire.ProcessingResponse.FromString(last_reply)]
 
 

@@ -47,29 +47,20 @@ def test_small_jobs_do_not_overtake_a_large_one_whose_turn_it_is():
     assert running([large]) == [large]
 
 
-def test_a_full_line_drops_the_newest_job_of_the_tenant_with_the_most_in_it():
-    subject = FairQueue(room=1, share=1, total_size=4, tenant_size=4)
-    flood = [subject.join("flood", 1, size=1) for _ in range(5)]
-    other = subject.join("other", 1, size=1)
-    assert [turn.refusal[1] for turn in flood if turn.is_over] == ["all_uploads", "tenant_uploads"]
-    assert other.is_waiting
-
-
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 6), st.integers(0, 40), st.booleans()), max_size=40))
-def test_the_bounds_hold_and_nothing_is_left_over(steps):
-    subject, turns = FairQueue(room=8, share=4, total_size=20, tenant_size=12), []
+def test_the_room_is_never_exceeded_and_nothing_is_left_over(steps):
+    subject, turns = FairQueue(room=8, share=4), []
     for tenant, cost, victim, stalls in steps:
-        turns.append(subject.join(tenant, cost, size=cost))
-        if victim < len(turns) and stalls and turns[victim].began is not None:
-            subject.revise(turns[victim], turns[victim].cost, turns[victim].size, is_stalled=True)
+        turns.append(subject.join(tenant, cost))
+        if victim < len(turns) and stalls and running([turns[victim]]):
+            subject.change_cost(turns[victim], 0)
         elif victim < len(turns):
             subject.end(turns[victim])
-        assert sum(turn.cost for turn in running(turns) if not turn.is_stalled) <= 8
-        assert sum(turn.size for turn in turns if not turn.is_over and not turn.is_stalled) <= 20
+        assert sum(turn.cost for turn in running(turns)) <= 8
     while active := running(turns):
         subject.end(active[0])
     assert all(turn.is_over for turn in turns)
-    assert not subject.join("d", 8, size=12).is_waiting
+    assert not subject.join("d", 8).is_waiting
 
 
 def test_a_long_wait_asks_envoy_for_time_and_ends_in_a_429(monkeypatch):
@@ -114,15 +105,60 @@ def test_a_stalled_upload_gives_its_room_back(monkeypatch):
     with_uploads(test)
 
 
-@pytest.mark.parametrize(("size", "left"), [(2 * MIB, 99), (20 * MIB, 7)], ids=["small", "large"])
+def test_past_the_budget_the_tenant_with_the_most_loses_its_newest_upload():
+    async def test(subject):
+        flood = [subject.join("flood", 32 * MIB) for _ in range(9)]
+        others = [subject.join(tenant, 32 * MIB) for tenant in "abcde"]
+        assert not any(upload.turn.is_over for upload in (*flood[:7], *others))
+        for upload, reason in zip(flood[7:], ("all_uploads", "tenant_uploads"), strict=True):
+            with pytest.raises(Refusal, match=reason):
+                await subject.wait(upload, no_more_time)
+
+    with_uploads(test)
+
+
+SIZES = st.sampled_from([None, MIB, 5 * MIB, 32 * MIB])
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcd"), SIZES, st.integers(0, 80), SIZES), max_size=60))
+def test_the_budgets_hold_for_waiting_uploads_and_nothing_is_left_over(steps):
+    async def test(subject):
+        joined = []
+        for tenant, declared, victim, size in steps:
+            joined.append(new := subject.join(tenant, declared))
+            if new.turn and new.turn.is_waiting:
+                queued = [upload for upload in joined if upload.turn and not upload.turn.is_over]
+                assert sum(upload.size for upload in queued) <= 384 * MIB
+                assert sum(upload.size for upload in queued if upload.tenant == tenant) <= 256 * MIB
+            if victim < len(joined) and size is None:
+                subject.end(joined.pop(victim))
+            elif victim < len(joined) and (turn := joined[victim].turn) and running([turn]):
+                subject.arrived(joined[victim], size)
+        for upload in joined:
+            subject.end(upload)
+        assert (subject._own, subject._lines, subject._free_budget) == ({}, {}, 384 * MIB)
+        assert subject._queue._free_room == 128 * MIB
+
+    with_uploads(test)
+
+
+@pytest.mark.parametrize(("size", "left"), [(2 * MIB, 99), (20 * MIB, 11)], ids=["small", "large"])
 def test_a_chunked_burst_stays_in_line_only_while_its_uploads_prove_small(size, left):
     async def test(subject):
         first, *rest = [subject.join("a", None) for _ in range(100)]
-        await asyncio.sleep(0)
-        (timer,) = [chunked.timer for chunked in subject._chunked.values()]
         subject.arrived(first, size)
-        if not timer.cancelled():
-            await asyncio.sleep(uploads._TRUST_SECONDS + 0.1)
         assert sum(not upload.turn.is_over for upload in rest) == left
+
+    with_uploads(test)
+
+
+def test_chunked_uploads_that_do_not_arrive_count_as_the_largest(monkeypatch):
+    monkeypatch.setattr(uploads, "_TRUST_SECONDS", 0)
+
+    async def test(subject):
+        burst = [subject.join("a", None) for _ in range(100)]
+        with pytest.raises(Refusal, match="tenant_uploads"):
+            await subject.wait(burst[-1], no_more_time)
+        assert sum(not upload.turn.is_over for upload in burst) == 8
 
     with_uploads(test)
