@@ -39,7 +39,7 @@ test-chart: .venv/has-dev  ## the Helm chart's output, through check and on a re
 test-kubernetes: .venv/has-dev  ## real pods, on a private cluster or on the one that KUBE_CONTEXT names
 	PATH="$(CURDIR)/$(BIN):$$PATH" .ci/with-kubernetes $(BIN)/pytest -v -s --timeout 1200 tests/kubernetes
 
-.PHONY: test-rules test-truth examples
+.PHONY: test-rules test-truth
 test-rules: .venv/has-dev  ## deploy/prometheus with promtool, and deploy/grafana's queries on a real Prometheus
 	.ci/with-promtool promtool check rules --lint-fatal deploy/prometheus/rules.yaml
 	.ci/with-promtool promtool test rules deploy/prometheus/rules_test.yaml
@@ -47,9 +47,6 @@ test-rules: .venv/has-dev  ## deploy/prometheus with promtool, and deploy/grafan
 
 test-truth: .venv/has-dev  ## check's verdicts against a real Envoy; CONFIGS=number and SEED=number choose the configs
 	TRUTH_CONFIGS=$(or $(CONFIGS),500) TRUTH_SEED=$(or $(SEED),0) $(BIN)/pytest -q -s --timeout 0 tests/envoy/test_check_truth.py
-
-examples: .venv/has-dev  ## brings envoy/examples up to date with a new requirement
-	for file in envoy/examples/*.yaml; do $(BIN)/saltgate patch $$file --cluster vllm --diff | patch --silent $$file; done
 
 test-plugin: .venv-vllm/installed .venv-plugin/installed  ## the vLLM plugin on the functions of vLLM 0.32 and 0.36
 	PYTHONPATH=vllm-plugin:.venv-plugin/tools $(PLUGIN_TESTS)

@@ -30,6 +30,7 @@ from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.gateway import listener
 from extproc.envoy.gateway.replicas import set_replicas
+from extproc.envoy.patch import Options, apply_options
 from extproc.local.child import free_port
 from extproc.local.gateway import PYTHON
 
@@ -224,8 +225,10 @@ def _latencies(client: httpx.Client, seconds: float) -> str:
 
 def _keyless_flood(engine: str) -> None:
     for name in ("envoy.yaml", "examples/rate-limits.yaml"):
+        config = read_config(HERE.parent / "envoy" / name)
+        apply_options(config, Options(["vllm"]))
         with Rig() as rig, ThreadPoolExecutor(1) as pool:
-            client, stop = _open(rig, read_config(HERE.parent / "envoy" / name), engine), Event()
+            client, stop = _open(rig, config, engine), Event()
             quiet = _latencies(client, 1)
             flood = pool.submit(_on_http2, rig, _until(stop, repeat({})))
             try:

@@ -25,7 +25,7 @@ async def _receive(stream: Stream) -> bytes:
 
 
 async def tuned(_self: Processor, stream: Stream) -> bytes:
-    return messages.decision_reply(Decision(await _receive(stream), {}, (), {"admitted": True}, ()), None)
+    return messages.decision_reply(Decision(await _receive(stream), {}, (), {"admitted": True}, ()), None, None)
 
 
 async def stock(_self: Processor, stream: Stream) -> None:

@@ -5,13 +5,13 @@ from click.testing import CliRunner
 from extproc.commands.cli import main
 from extproc.envoy.check import check
 from extproc.envoy.config import ConfigFile
-from tests.common import ROOT
 from tests.configs import EnvoyConfig
 from tests.envoy.mistakes import TYPE
+from tests.examples import patched_example
 
 
 def start(example=None):
-    return EnvoyConfig(example and (ROOT / f"envoy/examples/{example}.yaml").read_text())
+    return EnvoyConfig(example and patched_example(example))
 
 
 def rules(config, clusters=()):

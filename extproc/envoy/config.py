@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from extproc.common.problem import Problem
-from extproc.envoy.message import Json, Origin, Position, camel
+from extproc.envoy.message import Json, Message, Position, camel
 from extproc.envoy.model import bootstrap as dumps
 from extproc.envoy.model.bootstrap import Bootstrap
 from extproc.envoy.model.clusters import Cluster, LoadAssignment
@@ -25,6 +25,7 @@ _RESOURCES = {spelling for name in ("static_resources", "dynamic_resources") for
 class Dumped:
     """What a dump lists besides the bootstrap."""
 
+    root: Message
     listeners: list[Listener] = field(default_factory=list)
     clusters: list[Cluster] = field(default_factory=list)
     route_tables: list[RouteTable] = field(default_factory=list)
@@ -40,7 +41,7 @@ class Config:
 
     @classmethod
     def of(cls, data: Json, name: str) -> "Config":
-        return cls(Bootstrap(data, Position(Origin(name), line=getattr(data, "line", 1))))
+        return cls(Bootstrap(data, Position(name, line=getattr(data, "line", 1))))
 
     @property
     def listeners(self) -> list[Listener]:
@@ -135,7 +136,7 @@ class _Text:
         elif _RESOURCES & value.keys():
             yield Config.of(value, self._name)
         elif isinstance(value.get("configs"), list):
-            yield _dump(dumps.ConfigDump({"configs": value["configs"]}, Position(Origin(self._name), line=value.line)))
+            yield _dump(dumps.ConfigDump({"configs": value["configs"]}, Position(self._name, line=value.line)))
         elif "@type" not in value:  # one part of a dump shows too little
             yield from self._search(list(value.values()))
 
@@ -153,7 +154,7 @@ class _Text:
 def _dump(dump: dumps.ConfigDump) -> Config:
     parts = dump.configs
     needed = {*dumps.ListenersDump.kinds, *dumps.ClustersDump.kinds}
-    found, bootstrap = Dumped(is_whole=needed <= {part.kind for part in parts}), Bootstrap(None, dump.position)
+    found, bootstrap = Dumped(dump, is_whole=needed <= {part.kind for part in parts}), Bootstrap(None, dump.position)
     for part in parts:
         bootstrap = dumps.BootstrapDump.of(part).bootstrap or bootstrap
         listeners, clusters, hosts = (

@@ -38,13 +38,12 @@ _SKIP = "/envoy.extensions.filters.common.matcher.action.v3.SkipFilter"
 
 
 def of(config: Extension, table: Table) -> Effects:
-    """`config` is a filter's own, or a route's override of it."""
-    config.note_as_read()
+    """What an extension can do. `config` is a filter's own, or a route's override of it."""
     return table[config.family](config) if config.family in table else ANYTHING
 
 
 def names_cluster(config: Extension, table: Table, clusters: set[str]) -> bool:
-    """In what we don't know, any text may name one, and so may a script in its quotes."""
+    """Whether the extension may call one of these clusters. In one that we don't know, any text may name it."""
     if not of(config, table).is_unknown:
         return not clusters.isdisjoint(config.strings_under("cluster"))
     quoted = [f"{quote}{name}{quote}" for name in clusters for quote in "'\""]
@@ -52,7 +51,7 @@ def names_cluster(config: Extension, table: Table, clusters: set[str]) -> bool:
 
 
 def shows_the_key(reply_parts: Iterable[Message]) -> bool:
-    """After saltgate, the request's Authorization header holds vLLM's key."""
+    """Whether a reply may quote the request's Authorization header, which after saltgate holds vLLM's key."""
     return any(_AUTHORIZATION.search(text) for part in reply_parts for text in part.strings())
 
 

@@ -8,7 +8,7 @@ false, its fields have their defaults, and writing to it makes it.
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any, ClassVar, Generic, Self, TypeVar, overload
@@ -30,15 +30,10 @@ def camel(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Origin:
-    file: str
-    read: dict[str, "Message"] = field(default_factory=dict)
-    """The messages that anything has looked into, by their places."""
-
-
-@dataclass(frozen=True)
 class Position:
-    origin: Origin
+    """Where a message stands in its file."""
+
+    file: str
     place: str = ""
     line: int = 1
     parent: "Message | None" = None
@@ -76,7 +71,7 @@ class Message:
 
     @property
     def file(self) -> str:
-        return self.position.origin.file
+        return self.position.file
 
     @property
     def data(self) -> Json:
@@ -84,7 +79,7 @@ class Message:
         return self._data or {}
 
     def to_change(self) -> Json:
-        """The same, to change. An absent message is made."""
+        """The fields as they were written, to change. An absent message is made."""
         if self._data is None:
             if self.position.parent is None:
                 raise self.problem("is missing")
@@ -118,11 +113,19 @@ class Message:
 
     def problem(self, text: str, name: str = "") -> Problem:
         line = self.line_of(name) if name else self.position.line
-        return Problem(f"{self.position.origin.file}, line {line}: {self.position.place or 'the top level'} {text}.")
+        return Problem(f"{self.position.file}, line {line}: {self.position.place or 'the top level'} {text}.")
 
-    def note_as_read(self) -> None:
-        if self._data is not None:
-            self.position.origin.read[self.position.place] = self
+    def parts(self) -> Iterator["Message"]:
+        """The messages in the fields that this view declares, as far as the config has them."""
+        for name in dir(type(self)):
+            member = getattr(type(self), name)
+            if not (isinstance(member, Field) and member.holds_messages and self.has(member)):
+                continue
+            value = getattr(self, name)
+            if isinstance(value, Message):
+                yield value
+            else:
+                yield from value.values() if isinstance(value, dict) else value
 
     def strings(self) -> Iterator[str]:
         """Every text below here."""
@@ -146,8 +149,8 @@ class Extension(Message):
 
     @classmethod
     def of(cls, extension: Message) -> Self:
-        """It is absent if the extension has another type."""
-        view = cls(None, Position(extension.position.origin, extension.position.place, extension.position.line))
+        """The extension as this type. The view is absent if it has another type."""
+        view = cls(None, Position(extension.position.file, extension.position.place, extension.position.line))
         if extension.kind in cls.kinds:
             view.position, view.kind, view._data = extension.position, extension.kind, extension._data
         return view
@@ -164,8 +167,11 @@ class Extension(Message):
 
 
 class Field(Generic[T]):
-    def __init__(self, read: Callable[[Message, str, Any], T]) -> None:
+    """A field of a view. `read` turns the holder, the field's name and its raw value into what the view gives."""
+
+    def __init__(self, read: Callable[[Message, str, Any], T], holds_messages: bool = False) -> None:
         self._read = read
+        self.holds_messages = holds_messages
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = name
@@ -177,14 +183,13 @@ class Field(Generic[T]):
     def __get__(self, message: Message | None, owner: type) -> Self | T:
         if message is None:
             return self
-        message.note_as_read()
         try:
             return self._read(message, self.name, message.data.get(message.key_of(self.name)))
         except (ArithmeticError, LookupError, TypeError, ValueError):
             raise message.problem(f"has a value for {self.name} that can't be read", self.name) from None
 
     def set(self, message: Message, value: object) -> None:
-        """`value` is plain data, as it would stand in the file."""
+        """Writes `value`, which is plain data as it would stand in the file."""
         message.to_change()[message.key_of(self.name)] = copied(value)
 
     def __set__(self, message: Message, value: object) -> None:
@@ -202,7 +207,7 @@ class Items(list[T]):
         self._holder, self._name = holder, name
 
     def add(self, item: object, at: int | None = None) -> None:
-        """Puts it last, or at that index, unless it is there."""
+        """Adds the item at that index, or else last, unless the list already has it."""
         if item not in (items := _listed(self._holder.to_change().get(self._holder.key_of(self._name)))):
             self._insert(len(items) if at is None else at, item)
 
@@ -215,7 +220,7 @@ class Items(list[T]):
         data[key].insert(at, copied(item))
 
     def discard(self, message: Message) -> None:
-        """A list that loses its last item goes too."""
+        """Removes the message. A list that loses its last item goes too."""
         data, key = self._holder.data, self._holder.key_of(self._name)
         if rest := [item for item in _listed(data.get(key)) if item is not message.data]:
             data[key] = rest
@@ -235,8 +240,8 @@ class Entries(dict[str, M]):
 
 
 def one(kind: Callable[[], type[M]] | type[M]) -> Field[M]:
-    """A message that holds its own type gives that as a lambda."""
-    return Field(lambda holder, name, value: _resolved(kind)(value, _below(holder, name)))
+    """A field with one message. A type that holds itself is given as a lambda."""
+    return Field(lambda holder, name, value: _resolved(kind)(value, _below(holder, name)), holds_messages=True)
 
 
 def many(kind: Callable[[], type[M]] | type[M]) -> Field[Items[M]]:
@@ -248,7 +253,7 @@ def many(kind: Callable[[], type[M]] | type[M]) -> Field[Items[M]]:
         ]
         return Items(views, holder, name)
 
-    return Field(read)
+    return Field(read, holds_messages=True)
 
 
 def by_name(kind: type[M]) -> Field[Entries[M]]:
@@ -259,7 +264,7 @@ def by_name(kind: type[M]) -> Field[Entries[M]]:
         }
         return Entries(views, holder, name)
 
-    return Field(read)
+    return Field(read, holds_messages=True)
 
 
 def text() -> Field[str]:
@@ -271,7 +276,7 @@ def texts() -> Field[Items[str]]:
 
 
 def flag(default: bool = False) -> Field[bool]:
-    """Envoy reads more words as true than we do, such as y. So any other word stops us."""
+    """A boolean. Envoy reads more words as true than we do, such as y, so any other word stops us."""
     words: dict[object, bool] = {None: default, True: True, False: False, "true": True, "false": False}
     return Field(lambda _holder, _name, value: words[value])
 
@@ -301,7 +306,7 @@ def _resolved(kind: Callable[[], type[M]] | type[M]) -> type[M]:
 
 def _below(holder: Message, name: str, label: str | None = None, line: int = 0) -> Position:
     place = f"{holder.position.place}.{name}".lstrip(".") + ("" if label is None else f"[{label}]")
-    return Position(holder.position.origin, place, line or holder.line_of(name), holder, name)
+    return Position(holder.position.file, place, line or holder.line_of(name), holder, name)
 
 
 def _text(value: object) -> str:
@@ -311,12 +316,12 @@ def _text(value: object) -> str:
 
 
 def _listed(value: object) -> list[Any]:
-    """Envoy also takes a single item in place of a list."""
+    """A repeated field's items. Envoy also takes a single item in place of a list."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _labels(items: list[Any]) -> list[str]:
-    """No two are equal, so that a place is one thing: to the requirements, and to --accept."""
+    """A label for each item of a list. No two are equal, so that a place names one thing, as --accept needs."""
     names = [str(item.get("name") or item.get("key") or "") if isinstance(item, dict) else "" for item in items]
     counts = Counter(names)
     return [f"{name}#{index}" if name and counts[name] > 1 else name or str(index) for index, name in enumerate(names)]

@@ -6,22 +6,19 @@ from dataclasses import dataclass, field, replace
 from extproc.check.findings import Finding, Level
 from extproc.common.address import Address
 from extproc.common.problem import Problem
-from extproc.envoy import dry_run
+from extproc.envoy import dry_run, shipped
 from extproc.envoy.check import check
 from extproc.envoy.config import Config, ConfigFile
 from extproc.envoy.requirements import FIXABLE, Requirement, processor, reachability, settings, sidecar, usage
 from extproc.envoy.survey import Survey
 from extproc.isolation.settings import parse_setting
-from extproc.yamltext.reading import copied
-
-_MOST_ROUNDS = 5
 
 
 @dataclass(frozen=True)
 class Options:
     clusters: Sequence[str]
     sidecars: Sequence[Address] = ()
-    """Without any, the config's own stay, or else envoy.yaml's socket."""
+    """The sidecar's addresses. Without any, the config keeps its own, or gets the socket from envoy.yaml."""
     settings: Mapping[str, str] = field(default_factory=dict)
     is_dry_run: bool = False
     counts_usage: bool = False
@@ -37,7 +34,7 @@ class Patched:
 
 
 def patch(content: bytes, name: str, options: Options) -> Patched:
-    """A dry run is refused wherever the real one would be, and rehearses exactly its settings."""
+    """The file with saltgate in it. A dry run has the real one's settings, and is refused wherever that would be."""
     file, config, rehearsed = _open(content, name, options)
     on_listeners = {key: text for key, text in options.settings.items() if key != "path-prefix"}
     notes = [*_changes(config, options.clusters, on_listeners)]
@@ -57,7 +54,7 @@ def patch(content: bytes, name: str, options: Options) -> Patched:
 
 
 def _open(content: bytes, name: str, options: Options) -> tuple[ConfigFile, Config, settings.Texts]:
-    """Takes a dry run out, and gives the settings that it had."""
+    """Reads the file and takes any dry run out. Gives the file, its config and the settings that the dry run had."""
     file = ConfigFile(content, name)
     config, *others = file.configs
     if config.dump:
@@ -70,12 +67,15 @@ def _open(content: bytes, name: str, options: Options) -> tuple[ConfigFile, Conf
 
 
 def apply_options(config: Config, options: Options) -> list[str]:
-    """Changes the config, and gives what the operator should know. `up` uses it too."""
-    notes = apply_fixes(config, options.clusters, [processor.presence])
+    """Adds saltgate to the config, and gives what the operator should know. `render` uses it too."""
+    notes = apply_fixes(config, options.clusters, [processor.presence])  # the settings need a filter to stand in
     notes += settings.apply(Survey(config, options.clusters), options.settings)
     survey = Survey(config, options.clusters)
-    for cluster in survey.clusters_named(survey.sidecars) if options.sidecars else ():
-        sidecar.point(cluster, options.sidecars)
+    if shipped.SIDECAR.name in survey.sidecars and not config.cluster(shipped.SIDECAR.name):
+        sidecar.add_cluster(config)
+    for cluster in config.clusters:
+        if options.sidecars and cluster.name in survey.sidecars:
+            sidecar.point(cluster, options.sidecars)
     notes += apply_fixes(config, options.clusters, FIXABLE)
     # These come last, so that it makes no difference whether an earlier run has added the rest.
     if options.logs_callers:
@@ -86,16 +86,14 @@ def apply_options(config: Config, options: Options) -> list[str]:
 
 
 def apply_fixes(config: Config, named: Sequence[str], requirements: Sequence[Requirement]) -> list[str]:
-    """One autofix can bring another finding to light, so it goes on until nothing changes."""
-    notes: list[str] = []
-    for _ in range(_MOST_ROUNDS):
-        before, survey = copied(config.bootstrap.data), Survey(config, named)
-        for requirement in requirements:
-            if autofixes := [finding.autofix for finding in dict.fromkeys(requirement(survey)) if finding.autofix]:
-                notes += filter(None, [apply() for apply in autofixes])
+    """Fixes what each requirement finds, in their order, and gives the fixes' notes."""
+    notes, survey = [], Survey(config, named)
+    for requirement in requirements:
+        for finding in dict.fromkeys(requirement(survey)):
+            if finding.autofix:
+                if note := finding.autofix():
+                    notes.append(note)
                 survey = Survey(config, named)
-        if config.bootstrap.data == before:
-            break
     return notes
 
 

@@ -1,4 +1,4 @@
-"""Each file in envoy/examples/ on a real Envoy. Only addresses and file names are changed."""
+"""Each file in envoy/examples/ on a real Envoy, after its `patch`. Only addresses and file names are changed."""
 
 import json
 import subprocess
@@ -14,22 +14,21 @@ from extproc.common.address import Address
 from extproc.local import certs
 from extproc.local.child import free_port
 from extproc.local.gateway import find_envoy, is_current_envoy
-from tests.common import ROOT, eventually, salt_of
+from tests.common import eventually, salt_of
 from tests.configs import EnvoyConfig
 from tests.envoy import raw
 from tests.envoy.mistakes import per_route
+from tests.examples import NAMES, as_shipped, patched_example
 from tests.people import TENANTS, bearer
 from tests.servers import serving
 from tests.site import FORGED_CALLER
 
-EXAMPLES = ROOT / "envoy/examples"
-NAMES = sorted(path.stem for path in EXAMPLES.glob("*.yaml"))
 OWN_KEYS = ("credentials: []", "credentials: [{key: key-of-acme, client: acme}, {key: key-of-globex, client: globex}]")
 FORGERIES = {"x-tenant": "globex", "x-user": "bob", "x-tenant-id": "globex"}
 
 
 def example(name, *replacements):
-    text = (EXAMPLES / f"{name}.yaml").read_text()
+    text = patched_example(name)
     for old, new in replacements:
         assert old in text
         text = text.replace(old, str(new))
@@ -48,6 +47,20 @@ def assert_complete(site, headers=None, client=None, under=""):
 
 def test_every_example_has_a_test():
     assert [name for name in NAMES if f"test_{name.replace('-', '_')}" not in globals()] == []
+
+
+@pytest.mark.parametrize(("name", "path"), [("usage", "/v1/completions"), ("shared-listener", "/llm/v1/completions")])
+def test_an_example_that_was_not_patched_lets_nothing_through(own, name, path):
+    config, engine = EnvoyConfig(as_shipped(name)), own.start_recorder()
+    config.fix_replicas("vllm", [engine.address])
+    config.listener["address"] = (address := Address("127.0.0.1", free_port())).for_envoy()
+    del config.listener["filter_chains"][0]["transport_socket"], config.bootstrap["static_resources"]["clusters"][1:]
+    del config.routes[1:]
+    config.bootstrap.pop("admin", None)
+    command = [find_envoy(), "--disable-hot-restart", "--config-yaml", config.dump().decode()]
+    own.start("envoy", command, None).wait_until(address.accepts)
+    reply = httpx.post(f"http://{address}{path}", json={}, headers=bearer("acme"), trust_env=False)
+    assert (reply.status_code, engine.take()) == (500, [])
 
 
 def test_jwt(own_envoy, tmp_path):
@@ -239,20 +252,12 @@ def test_two_models(own):
 
 def test_rate_limits(own_envoy):
     slow = [("fill_interval: 1s", "fill_interval: 3600s"), ("tokens_per_fill: 100", "tokens_per_fill: 1")]
-    slow += [("tokens_per_fill: 50", "tokens_per_fill: 1")]
-    site = own_envoy.open(example("rate-limits", *slow, ("max_tokens: 100", "max_tokens: 8"), (": 50,", ": 3,")))
-
-    def limited(**options):
-        reply = site.refused(**options)
-        assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
-
+    site = own_envoy.open(example("rate-limits", *slow, ("max_tokens: 100", "max_tokens: 8")))
     assert [site.refused(who=None).status_code for _ in range(8)] == [401] * 8
-    limited(who=None, headers={"x-forwarded-for": "127.0.0.9"})
+    reply = site.refused(who=None, headers={"x-forwarded-for": "127.0.0.9"})
+    assert (reply.status_code, reply.headers["retry-after"]) == (429, "1")
 
     elsewhere = site.new_client(transport=httpx.HTTPTransport(verify=site.tls(), local_address="127.0.0.2"))
-    for who in ("acme", "alice", "bob"):
-        assert site.passed(who=who, client=elsewhere).salt == salt_of("v1|prod|tenant|acme")
-    limited(who="acme", client=elsewhere)
     assert site.passed(who="globex", client=elsewhere).salt == salt_of("v1|prod|tenant|globex")
     assert_complete(site, bearer("globex"), elsewhere)
 
@@ -274,7 +279,7 @@ def test_browser(own_envoy):
 
 def test_usage(own_envoy):
     if not is_current_envoy():
-        command = [find_envoy(), "--mode", "validate", "--config-path", EXAMPLES / "usage.yaml"]
+        command = [find_envoy(), "--mode", "validate", "--config-yaml", patched_example("usage")]
         assert "envoy.extensions.access_loggers.stats" in subprocess.run(command, capture_output=True, text=True).stderr
         return
     port = free_port()

@@ -30,6 +30,7 @@ from extproc.local.standin.server import make_app
 from extproc.tenants import keys
 from tests.common import ROOT, eventually, saltgate
 from tests.configs import EnvoyConfig, count_usage, fit_to_envoy
+from tests.examples import patched_example
 from tests.patch import checked, patched
 from tests.people import TENANTS, bearer
 from tests.servers import serving
@@ -409,7 +410,7 @@ def test_the_script_of_0_2_0_passes_check_unless_it_was_changed(tmp_path):
 
 
 def test_patch_brings_the_usage_of_0_2_0_up_to_date():
-    today = (ROOT / "envoy/examples/usage.yaml").read_text()
+    today = patched_example("usage")
     assert usage_parts(OF_0_2_0) != usage_parts(today)
     assert usage_parts(patched(OF_0_2_0, "--usage", cluster="vllm")) == usage_parts(today)
 

@@ -8,14 +8,13 @@ from extproc.common.address import Address
 from extproc.envoy.gateway.description import Description, Usage
 from extproc.envoy.gateway.render import Host, dump, render
 from extproc.isolation.headers import AFFINITY
-from tests.check import after, before, both, cluster, config_on, named, rules, rules_of, start
-from tests.common import ROOT
+from tests import examples
+from tests.check import after, before, both, cluster, config_on, named, rules, start
 from tests.configs import EnvoyConfig, of_0_2_0
 from tests.envoy import mistakes as m
 from tests.envoy.mistakes import EXT_PROC, TYPE, per_route, setting
 from tests.envoy.truth.changes import host
 
-SHIPPED = [ROOT / "envoy/envoy.yaml", *sorted((ROOT / "envoy/examples").glob("*.yaml"))]
 JWT = "metadata:envoy.filters.http.jwt_authn jwt org"
 
 
@@ -105,7 +104,7 @@ def settings_on(route, key, value):
 def public_route(position):
     def edit(c):
         route = {"match": {"prefix": "/public/"}, "route": c.routes[OTHER]["route"] | {"prefix_rewrite": "/"}}
-        c.routes.insert(position, route)
+        c.routes.insert(position, c.routes[OTHER] | route)
         settings_on(position, "saltgate-path-prefix", "/public")(c)
 
     return edit
@@ -314,6 +313,12 @@ CONFIGS = [
     ),
     ("message-timeout", lambda c: c.ext_proc.pop("max_message_timeout")),
     ("message-timeout", lambda c: c.ext_proc.pop("message_timeout")),
+    ("message-timeout", lambda c: c.ext_proc.update(message_timeout="10s")),
+    ("message-timeout", lambda c: c.cluster("saltgate")["health_checks"][0].update(timeout="2s")),
+    ("no-replica-retry", lambda c: c.routes[0]["route"]["retry_policy"].update(host_selection_retry_max_attempts=10)),
+    ("response-timeout", action(timeout="60s")),
+    ("response-timeout", action(idle_timeout="60s")),
+    ("", action(timeout="900s", idle_timeout="0s")),
     ("response-timeout", lambda c: c.routes[0]["route"].pop("timeout")),
     ("response-timeout", lambda c: c.manager.pop("stream_idle_timeout")),
     ("circuit-breakers", lambda c: c.cluster("saltgate").pop("circuit_breakers")),
@@ -333,9 +338,9 @@ CONFIGS = [
 ]
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.name)
-def test_each_file_that_we_ship_is_sound(path):
-    assert set(rules_of(path)) == set()
+@pytest.mark.parametrize("name", [None, *examples.NAMES])
+def test_our_config_and_each_patched_example_is_sound(name):
+    assert rules(start(name)) == set()
 
 
 @pytest.mark.parametrize("case", CONFIGS, ids=lambda case: case[0] or "sound")
@@ -388,7 +393,7 @@ STORING = [
         "",
         lambda c: (
             c.routes.pop(0),
-            c.bootstrap["static_resources"]["clusters"].pop(),
+            c.bootstrap["static_resources"]["clusters"].remove(c.cluster("vllm-pinned")),
             c.point("vllm", [Address("127.0.0.1", 8000)]),
         ),
     ),

@@ -6,7 +6,7 @@ import pkgutil
 import pytest
 
 from extproc.envoy import model
-from extproc.envoy.message import Extension, Field, Message, Origin, Position
+from extproc.envoy.message import Extension, Field, Message, Position
 from extproc.envoy.requirements.known_fields import field_names, field_type, message_type
 
 MODULES = [
@@ -19,7 +19,7 @@ ROOTS = sorted(((view, kind) for view in VIEWS for kind in getattr(view, "kinds"
 
 
 def read(view, name, value):
-    return getattr(view({name: value}, Position(Origin("test"))), name)
+    return getattr(view({name: value}, Position("test")), name)
 
 
 def compare(view, schema, seen):

@@ -15,15 +15,17 @@ from extproc.envoy.requirements import FIXABLE
 from extproc.yamltext.layout import Layout
 from extproc.yamltext.reading import copied, data_of, documents
 from extproc.yamltext.writing import rewritten
+from tests import examples
 from tests.check import named, start
 from tests.common import ROOT
 from tests.configs import EnvoyConfig, of_0_2_0
 from tests.patch import NAMES, checked, invoke, original, patched, refusal, without_the_filters_for_curl
-from tests.unit.test_check import CONFIGS, SHIPPED
+from tests.unit.test_check import CONFIGS, STORING
 from tests.unit.test_check_places import as_typed_struct
 
 RELEASE = ROOT / "tests/cases/last-release"
 PLAIN = original("plain.yaml")
+FAULTY = [case for case in (*CONFIGS, *((*case, "stored-responses") for case in STORING)) if case[0]]
 ROUTE, WIKI = "{ cluster: llm }", "{ cluster: wiki }"
 
 
@@ -170,7 +172,7 @@ def test_a_saltgate_that_is_a_typed_struct_is_found_and_edited():
     assert patched(before, "--scope", "user", cluster="vllm") == before.replace("value: tenant", "value: user")
 
 
-@pytest.mark.parametrize("case", [case for case in CONFIGS if case[0]], ids=lambda case: case[0])
+@pytest.mark.parametrize("case", FAULTY, ids=lambda case: case[0])
 def test_each_autofix_makes_its_finding_go_and_patch_leaves_no_autofix_undone(case):
     _, edit, *example = case
     edit(config := start(*example))
@@ -211,6 +213,7 @@ def test_the_last_releases_config_is_brought_up_to_date_with_its_settings(tmp_pa
     before = without_the_filters_for_curl((RELEASE / "envoy.yaml").read_text())
     after = patched(before, cluster="vllm")
     assert values(after, r"[\w-]+") == values(before, r"[\w-]+")
+    assert "host_selection_retry_max_attempts: 200" in after
     assert checked(after, tmp_path)["findings"] == []
     assert patched(after, cluster="vllm") == after
 
@@ -225,7 +228,9 @@ def limit_of(config):
 
 def test_the_config_of_0_2_0_gets_todays_health_check_and_limit(tmp_path):
     before = (ROOT / "tests/cases/envoy-0.2.0.yaml").read_text()
-    assert [found["rule"] for found in checked(before, tmp_path)["findings"]] == ["old-rate-limit", "token-probe"]
+    assert [found["rule"] for found in checked(before, tmp_path)["findings"]] == [
+        *("old-rate-limit", "token-probe", "message-timeout", "message-timeout")
+    ]
     after = patched(before, cluster="vllm")
     assert EnvoyConfig(after).cluster("vllm")["health_checks"] == start().cluster("vllm")["health_checks"]
     assert limit_of(EnvoyConfig(after)) == limit_of(start())
@@ -273,10 +278,23 @@ def test_an_operators_own_limit_stays(edit):
     assert limit_of(after_patch(config)) == limit_of(config)
 
 
-@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
-def test_a_shipped_config_is_up_to_date(path):
-    flags = ["--usage", "--usage-address", "127.0.0.1:9902"] * (path.stem == "usage")
-    assert patched(path.read_text(), "--diff", *flags, cluster="vllm") == ""
+def test_our_config_has_the_values_that_patch_would_write():
+    assert patched((ROOT / "envoy/envoy.yaml").read_text(), "--diff", cluster="vllm") == ""
+
+
+@pytest.mark.parametrize("name", examples.NAMES)
+def test_one_pass_completes_an_example(name):
+    assert patched(examples.patched_example(name), "--diff", *examples.patch_flags(name), cluster="vllm") == ""
+
+
+def test_a_low_value_of_ours_is_raised_with_a_note_and_one_of_the_operators_stays():
+    config = start()
+    config.ext_proc["message_timeout"] = "10s"
+    config.routes[0]["route"]["timeout"] = "60s"
+    run = invoke(config.dump(), cluster="vllm")
+    after = EnvoyConfig(run.stdout)
+    assert (after.ext_proc["message_timeout"], after.routes[0]["route"]["timeout"]) == ("60s", "60s")
+    assert "message_timeout rises from 10s to 60s" in run.stderr and "response-timeout" in run.stderr
 
 
 def test_a_flag_changes_a_setting_and_says_so():

@@ -51,19 +51,23 @@ def on_listeners(survey: Survey) -> Iterator[Finding]:
             elif unread := next(filter(may_be_gate_in_cel, certain), None):
                 yield UNKNOWN_GATE.at(rbac_in_force(unread))
             else:
-                yield NO_GATE.at(path.route, autofix=partial(_add_first_gate, path))
+                is_for_whole_listener = not path.saltgate.declared.disabled and not survey.is_shared(path)
+                yield NO_GATE.at(path.route, autofix=partial(_add_first_gate, path, is_for_whole_listener))
         options = path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
         if NAMESPACE not in (received := options.receiving_namespaces.untyped):
             yield MARKER_NOT_RECEIVED.at(options, autofix=partial(received.add, NAMESPACE))
 
 
-def _add_first_gate(path: RoutePath) -> None:
-    """The filter itself has no rules, and so lets the other applications' requests pass."""
+def _add_first_gate(path: RoutePath, is_for_whole_listener: bool) -> None:
+    """Adds the gate after saltgate. If only some routes run saltgate, they carry its rules and the filter has none."""
     name, filters = shipped.GATE_FILTER.name, path.manager.http_filters
     if name not in (names := [declared.name for declared in filters]):
-        filters.add({"name": name, "typed_config": Rbac.new()}, names.index(path.saltgate.declared.name) + 1)
-    for route in (path.first_route, path.route):
-        route.typed_per_filter_config.put(name, RbacPerRoute.new(rbac={"rules": shipped.GATE.rules.data}))
+        config = shipped.GATE.data if is_for_whole_listener else Rbac.new()
+        filters.add({"name": name, "typed_config": config}, names.index(path.saltgate.declared.name) + 1)
+    for match in filter(None, (path.first, path.final)):
+        gate = next(declared for declared in path.manager.http_filters if declared.name == name)
+        if not ((here := running(gate, match.layers)) and is_gate(here)):
+            match.route.typed_per_filter_config.put(name, RbacPerRoute.new(rbac={"rules": shipped.GATE.rules.data}))
 
 
 NO_CLUSTER_GATE = rule(

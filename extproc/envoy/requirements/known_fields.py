@@ -21,7 +21,8 @@ UNKNOWN_FIELD = rule(
 
 
 def fields(survey: Survey) -> Iterator[Finding]:
-    for message in list(survey.config.bootstrap.position.origin.read.values()):
+    config = survey.config
+    for message in _modelled(config.dump.root if config.dump else config.bootstrap):
         if (schema := schema_of(message)) is None:
             continue
         for key in message.data:
@@ -30,8 +31,27 @@ def fields(survey: Survey) -> Iterator[Finding]:
                 yield replace(UNKNOWN_FIELD.at(message), place=place, line=message.line_of(key))
 
 
+def _modelled(message: Message) -> Iterator[Message]:
+    """This message and each one below it that model/ has a view for. The requirements can read no others."""
+    if type(message) is Message:
+        return
+    yield message
+    views = [message]
+    if type(message) is Extension:
+        views = [view.of(message) for view in _subclasses(Extension) if message.kind in view.kinds]
+    for view in views:
+        for part in view.parts():
+            yield from _modelled(part)
+
+
+def _subclasses(view: type[Extension]) -> Iterator[type[Extension]]:
+    for subclass in view.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)
+
+
 def schema_of(message: Message) -> Any:
-    """Its class in envoy-data-plane, or None."""
+    """The message's class in envoy-data-plane, or None."""
     parent = message.position.parent
     if message.kind or parent is None:
         return message_type(message.kind or (message.kinds[0] if isinstance(message, Extension) else ""))
@@ -39,7 +59,7 @@ def schema_of(message: Message) -> Any:
 
 
 def field_type(schema: Any, name: str) -> Any:
-    """None also where the field takes any message, or any data."""
+    """The class of a field's messages. It is None also where the field takes any message, or any data."""
     classes = schema._betterproto.cls_by_field if schema else {}
     found = classes.get(f"{name}.value") or classes.get(name) or classes.get(f"{name}_")
     return None if not hasattr(found, "_betterproto") or "google.protobuf" in found.__module__ else found

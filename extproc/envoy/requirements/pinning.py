@@ -37,7 +37,7 @@ UNPINNED_RESPONSES = rule(
     "unpinned-responses",
     WARNING,
     "A request for a stored response can go to a replica that doesn't have it, and gets a 404 there.",
-    "Add a route and a cluster for pinned requests, as in envoy/examples/stored-responses.yaml.",
+    "Add a route and a cluster for pinned requests.",
 )
 
 
@@ -84,7 +84,7 @@ def _make_it_search(route: Route, cluster: Cluster) -> None:
 
 
 def _add_twins(survey: Survey, path: RoutePath) -> None:
-    """They start as copies. The next round of autofixes makes them search."""
+    """Adds the route and the cluster for pinned requests, as copies of the usual ones that search the replicas."""
     rerouting.match_twice(path)
     name, routes = path.route.route.cluster, path.final.host.routes
     index = [route.data is path.route.data for route in routes].index(True)
@@ -98,6 +98,9 @@ def _add_twins(survey: Survey, path: RoutePath) -> None:
     if name + SUFFIX not in (names := [cluster.name for cluster in clusters]):
         clusters.insert_copy(names.index(name) + 1, clusters[names.index(name)])
         _make_twin(survey.config.clusters[names.index(name) + 1])
+    for route in path.final.host.routes:
+        if route.route.cluster == name + SUFFIX:
+            _make_it_search(route, survey.config.required_cluster(name + SUFFIX))
 
 
 def _make_twin(cluster: Cluster) -> None:
@@ -120,7 +123,7 @@ def same_replicas(survey: Survey) -> Iterator[Finding]:
 
 
 def _plain(servers: set[Server]) -> set[Server]:
-    """On Kubernetes the twin has a Service of its own, NAME-pinned, which also lists the pods that aren't ready."""
+    """The servers without the suffix. On Kubernetes the twin has a Service of its own, which lists unready pods too."""
     return {(host.removesuffix(SUFFIX), port) for host, port in servers}
 
 
@@ -154,4 +157,4 @@ def _remove_twins(survey: Survey, path: RoutePath) -> None:
         del path.saltgate.ext_proc.route_cache_action
 
 
-REQUIREMENTS = (twins, same_replicas, leftovers)
+REQUIREMENTS = (twins, same_replicas)

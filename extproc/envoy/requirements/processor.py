@@ -65,7 +65,7 @@ def _turn_on(survey: Survey, path: RoutePath) -> None:
 
 
 def _add_filter(survey: Survey, path: RoutePath) -> HttpFilter:
-    """It is off until a route turns it on. It takes its settings from another listener's saltgate, if there is one."""
+    """Adds saltgate's filter, off until a route turns it on. It takes another listener's settings, if one has any."""
     filters = path.manager.http_filters
     if not filters or (filters[-1].typed_config and not Router.of(filters[-1].typed_config)):
         raise Problem(f"The last HTTP filter of {path.listener.place} is not the router, so saltgate has no place.")
@@ -158,4 +158,4 @@ def modes(survey: Survey) -> Iterator[Finding]:
                 yield broken.at(mode, member=member.name, autofix=partial(member.set, mode, right))
 
 
-REQUIREMENTS = (presence, obedience, modes)
+REQUIREMENTS = (obedience, modes)

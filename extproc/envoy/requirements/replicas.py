@@ -20,7 +20,7 @@ NO_REPLICA_RETRY = rule(
     "no-replica-retry",
     WARNING,
     "A request fails when one replica takes no connection, though another could serve it.",
-    "Retry on connect-failure, with the retry_host_predicate from envoy/envoy.yaml.",
+    "Retry on connect-failure, with the retry_host_predicate and its 200 draws from envoy/envoy.yaml.",
 )
 
 
@@ -40,11 +40,11 @@ def _retry_elsewhere(path: RoutePath) -> None:
     policy, ours = _own_policy(path), shipped.ACTION.retry_policy
     if not _retries_connecting(policy):
         policy.retry_on = ",".join(filter(None, (policy.retry_on, ours.retry_on)))
-    policy.fill(ours, RouteRetryPolicy.host_selection_retry_max_attempts, RouteRetryPolicy.retry_host_predicate)
+    policy.fill(ours, RouteRetryPolicy.retry_host_predicate)
 
 
 def _own_policy(path: RoutePath) -> RouteRetryPolicy:
-    """The virtual host's policy may serve other applications too, so the route gets a copy."""
+    """The route's own retry policy, to change. It starts as a copy, since the host's may serve other applications."""
     action = path.route.route
     if not action.retry_policy:
         action.retry_policy = (path.final.host.retry_policy or shipped.ACTION.retry_policy).data
@@ -80,7 +80,7 @@ NO_REPLICA_CHECK = rule(
 
 
 def checks(survey: Survey) -> Iterator[Finding]:
-    """Any check that the operator has stays."""
+    """A fleet has a health check. Any check of the operator's will do."""
     for path, cluster in to_fleets(survey):
         if not cluster.health_checks and not takes_only_pinned(path.route):
             yield NO_REPLICA_CHECK.at(cluster, autofix=partial(_add_check, cluster))
@@ -101,7 +101,7 @@ _PROBE_BODY = b'{"prompt":"Are you well?","max_tokens":1,"cache_salt":"health"}'
 
 
 def token_probes(survey: Survey) -> Iterator[Finding]:
-    """A check with any other body is the operator's own."""
+    """Finds the health check of saltgate 0.2.0 by its body. A check with any other body is the operator's own."""
     for cluster in survey.clusters_named(survey.engines):
         for check in cluster.health_checks:
             if check.http_health_check.send.text.lower() == _PROBE_BODY.hex():
@@ -109,7 +109,7 @@ def token_probes(survey: Survey) -> Iterator[Finding]:
 
 
 def _ask_for_health(cluster: Cluster, check: HealthCheck) -> str:
-    """What the operator has added, such as a host or another key, stays."""
+    """Turns the check into today's. What the operator has added, such as a host or another key, stays."""
     (ours,) = shipped.ENGINE.health_checks
     request = check.http_health_check
     request.path = request.path.removesuffix("/v1/completions") + ours.http_health_check.path

@@ -147,4 +147,4 @@ def _overrides(candidate: Filter | None) -> list[object]:
     return [override.data for override in candidate.overrides] if candidate else []
 
 
-REQUIREMENTS = (before_saltgate, by_body, by_marker)
+REQUIREMENTS = (before_saltgate, by_body)

@@ -11,12 +11,11 @@ from extproc.envoy import shipped
 from extproc.envoy.config import Config
 from extproc.envoy.model.clusters import Cluster
 from extproc.envoy.model.common import Address
-from extproc.envoy.model.filters import GrpcService
 from extproc.envoy.survey import Survey
 
 
 def add_cluster(config: Config) -> None:
-    """One that a dry run has left stays."""
+    """Adds the sidecar's cluster, unless it is there, as after a dry run."""
     present = config.cluster(shipped.SIDECAR.name)
     if present is None:
         config.bootstrap.static_resources.clusters.add(shipped.SIDECAR.data)
@@ -25,6 +24,7 @@ def add_cluster(config: Config) -> None:
 
 
 def point(cluster: Cluster, addresses: Sequence[HostAddress]) -> None:
+    """Makes these addresses the cluster's hosts."""
     by_name = any(address.is_named for address in addresses)
     if by_name and any(address.port is None for address in addresses):
         raise Problem("One cluster can't have both a unix socket and a host name. Give --sidecar one kind.")
@@ -36,12 +36,6 @@ def point(cluster: Cluster, addresses: Sequence[HostAddress]) -> None:
     cluster.load_assignment.endpoints = [{"lb_endpoints": hosts}]
 
 
-NO_RETRY = rule(
-    "no-retry",
-    WARNING,
-    "Requests fail while the sidecar restarts.",
-    "Set grpc_service.retry_policy as in envoy/envoy.yaml; under envoy_grpc it does nothing.",
-)
 NO_HEALTH_CHECK = rule(
     "no-health-check",
     WARNING,
@@ -50,11 +44,7 @@ NO_HEALTH_CHECK = rule(
 )
 
 
-def restarts(survey: Survey) -> Iterator[Finding]:
-    for service in (path.service for path in survey.guarded if not path.service.retry_policy):
-        yield NO_RETRY.at(
-            service, autofix=partial(service.fill, shipped.EXT_PROC.grpc_service, GrpcService.retry_policy)
-        )
+def health_checks(survey: Survey) -> Iterator[Finding]:
     for cluster in survey.clusters_named(survey.sidecars):
         if not cluster.health_checks:
             yield NO_HEALTH_CHECK.at(cluster, autofix=partial(cluster.fill, shipped.SIDECAR, Cluster.health_checks))
@@ -71,7 +61,8 @@ NOT_LOOPBACK = rule(
 def privacy(survey: Survey) -> Iterator[Finding]:
     addresses = [survey.config.bootstrap.admin.address]
     for cluster in survey.clusters_named(survey.sidecars):
-        addresses += [] if cluster.anywhere("tls_certificates") else cluster.load_assignment.addresses
+        if not cluster.anywhere("tls_certificates"):
+            addresses += cluster.load_assignment.addresses
     yield from (NOT_LOOPBACK.at(address) for address in addresses if not _is_private(address))
 
 
@@ -83,4 +74,4 @@ def _is_private(address: Address) -> bool:
         return host == "localhost"
 
 
-REQUIREMENTS = (restarts, privacy)
+REQUIREMENTS = (health_checks, privacy)
