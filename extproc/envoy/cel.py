@@ -19,7 +19,7 @@ def get(value: Any, *names: str) -> Any:
 
 
 def is_gate(tree: Any) -> bool:
-    """`tree` is an expression in CEL's parsed form."""
+    """Whether an expression, in CEL's parsed form, demands the marker."""
     match _call(tree):
         case "_==_", [left, right]:
             return _path(left) == _MARKER and get(right, "const_expr", "bool_value") is True
@@ -29,15 +29,12 @@ def is_gate(tree: Any) -> bool:
 
 
 def is_gate_matcher(matcher: Any) -> bool:
-    """`matcher` is an xds.type.matcher.v3.CelMatcher. Envoy reads one form of the expression, so each must be it."""
+    """Whether a CelMatcher demands the marker. Envoy reads only one form of its expression, so each form must."""
     forms = get(matcher, "expr_match")
-    return (
-        isinstance(forms, dict)
-        and bool(forms)
-        and all(
-            bool(_TEXT.fullmatch(form)) if isinstance(form, str) else is_gate(get(form, "expr"))
-            for form in forms.values()
-        )
+    if not isinstance(forms, dict) or not forms:
+        return False
+    return all(
+        _TEXT.fullmatch(form) if isinstance(form, str) else is_gate(get(form, "expr")) for form in forms.values()
     )
 
 

@@ -9,6 +9,6 @@ from extproc.envoy.survey import Survey
 
 
 def check(config: Config, named: Sequence[str] = ()) -> list[Finding]:
-    """`named` are vLLM's clusters, if the operator says which they are."""
+    """All the findings on a config. `named` are vLLM's clusters, if the operator says which they are."""
     survey = Survey(config, named)
     return in_order(finding for requirement in requirements.ALL for finding in requirement(survey))

@@ -41,7 +41,7 @@ _BUFFER = {
 
 
 def add(survey: Survey, enforced: Survey) -> None:
-    """`enforced` is the same config as `patch` would leave it without --shadow."""
+    """Adds the dry run. `enforced` is the same config as `patch` would leave it without --shadow."""
     if survey.guarded:
         raise Problem(
             f"saltgate is already enforced on {survey.guarded[0].listener.place}. --shadow can't turn it off."
@@ -63,7 +63,7 @@ def add(survey: Survey, enforced: Survey) -> None:
 
 
 def take_out(config: Config) -> settings.Texts:
-    """Leaves the sidecar's cluster, and gives the settings that were rehearsed."""
+    """Removes a dry run, all but the sidecar's cluster, and gives the settings that it had."""
     texts: dict[str, str] = {}
     for path in Survey(config).paths:
         action = path.route.route
@@ -94,7 +94,7 @@ def _mirror(production: Settings) -> Json:
 
 
 def _expression(source: Source) -> str:
-    """It gives nothing for an id that is no string, as the sidecar takes none."""
+    """The format string that reads an id from this source. Like the sidecar, it takes only a string."""
     keys = "".join(f"[{json.dumps(name, ensure_ascii=False)}]" for name in source.names)
     value = f"metadata.filter_metadata{keys}" if source.kind == "metadata" else source.names[0]
     return f"%CEL(type({value}) == string ? {value} : '')%"

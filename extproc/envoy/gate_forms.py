@@ -55,7 +55,7 @@ def _demands_marker(principal: Principal) -> bool:
 
 
 def _allows_only_marked(matcher: Matcher) -> bool:
-    """RBAC denies where its matcher finds no action."""
+    """Whether an RBAC matcher lets in only marked requests. RBAC denies where its matcher finds no action."""
     rules = matcher.matcher_list.matchers
     return (
         bool(rules)

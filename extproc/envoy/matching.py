@@ -6,7 +6,7 @@ from extproc.envoy.model.common import MetadataMatcher, ValueMatcher
 from extproc.envoy.model.routes import Route, RouteMatch
 
 NAMESPACE = "saltgate"
-"""Of the marker, in Envoy's dynamic metadata."""
+"""The marker's namespace in Envoy's dynamic metadata."""
 _PATHS = (RouteMatch.prefix, RouteMatch.path, RouteMatch.path_separated_prefix)
 
 
@@ -53,8 +53,9 @@ def takes_all_under(route: Route, prefix: str) -> bool:
 
 
 def may_take(route: Route, path: str) -> bool:
-    """`path` may end in {id}, which stands for anything."""
-    start, (fixed, has_id, _) = route.match.start.lower(), path.lower().partition("{id}")
+    """Whether the route may take this path, which may end in {id} for anything."""
+    start = route.match.start.lower()
+    fixed, has_id, _ = path.lower().partition("{id}")
     return fixed.startswith(start) or bool(has_id and start.startswith(fixed))
 
 
@@ -75,7 +76,7 @@ def earlier_matches(routes: Sequence[Route], final: Route) -> Iterator[Route | N
 
 
 def _can_change(route: Route) -> bool:
-    """Filters change headers, the query and metadata. One that changes the host or the path is unproven anyway."""
+    """Whether a filter can change if this route matches. One that changes the host or path is unproven anyway."""
     match = route.match
     by_header = any(not header.name.startswith(":") for header in match.headers)
     return by_header or bool(match.dynamic_metadata or match.filter_state or match.cookies or match.query_parameters)
@@ -83,9 +84,9 @@ def _can_change(route: Route) -> bool:
 
 def _overlap(one: RouteMatch, other: RouteMatch) -> bool:
     short, long = sorted((one, other), key=lambda match: len(match.start))
-    return (
-        short.start.lower() == long.start.lower() if short.path else long.start.lower().startswith(short.start.lower())
-    )
+    if short.path:
+        return short.start.lower() == long.start.lower()
+    return long.start.lower().startswith(short.start.lower())
 
 
 def _covers(wide: RouteMatch, narrow: RouteMatch, ignoring_metadata: bool = False) -> bool:

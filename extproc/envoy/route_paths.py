@@ -5,7 +5,7 @@ matches again after saltgate has run. So a path has two matches: `first` gives s
 chooses the cluster. They are mostly the same. requirements/rerouting.py deals with a change before saltgate.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -33,6 +33,8 @@ from extproc.isolation.settings import Settings
 
 @dataclass(frozen=True)
 class Match:
+    """A route that a request matches, with all that stands above it."""
+
     table: RouteTable
     host: VirtualHost
     route: Route
@@ -40,7 +42,7 @@ class Match:
 
     @property
     def layers(self) -> tuple[Layer, ...]:
-        """The most specific last."""
+        """The parts that can configure a filter here, the most specific last."""
         return (self.table, self.host, self.route, *([self.weighted] if self.weighted else []))
 
     @property
@@ -60,11 +62,13 @@ class Match:
 
 @dataclass(frozen=True)
 class Filter:
+    """An HTTP filter as it runs on one path."""
+
     declared: HttpFilter
     overrides: Sequence[Extension] = ()
     """Its per-route configs, the most specific last."""
     is_certain: bool = True
-    """False where only one of a request's two matches turns it on."""
+    """Whether it is sure to run. It isn't where only one of a request's two matches turns it on."""
 
     @property
     def config(self) -> Extension:
@@ -72,7 +76,7 @@ class Filter:
 
     @property
     def configs(self) -> list[tuple[Message, Extension]]:
-        """Its own and each override, with the place where a finding about it belongs."""
+        """Its own config and each override, with the place where a finding about it belongs."""
         return [(self.declared, self.config), *((override, override) for override in self.overrides)]
 
     @property
@@ -116,7 +120,7 @@ def running(declared: HttpFilter, layers: Sequence[Layer]) -> Filter | None:
 
 
 def with_every_override(declared: HttpFilter, layers: Iterable[Layer]) -> Filter:
-    """Whether or not it runs there."""
+    """The filter with each override on these layers, whether or not it runs there."""
     configs = [config for config in map(unwrapped, _entries(declared, layers)) if config.kind]
     return Filter(
         declared, [config for config in configs if not (Switch.of(config) and config.has_only(Switch.disabled))]
@@ -147,7 +151,7 @@ class RoutePath:
     chain: FilterChain
     manager: Manager
     first: Match | None
-    """None where no route matches before saltgate has run."""
+    """The match before saltgate has run, if any route matches then."""
     final: Match
     destination: str | Elsewhere
     is_mirror: bool = False
@@ -170,12 +174,13 @@ class RoutePath:
 
     @cached_property
     def filters(self) -> list[Filter]:
-        """Those that run. Up to saltgate they have the first match's overrides, and after it the final match's."""
+        """The filters that run. Up to saltgate they have the first match's overrides, and after it the final's."""
         filters: list[Filter] = []
         for declared in self.manager.http_filters:
             early = running(declared, self.first_layers)
             if not any(earlier.is_saltgate for earlier in filters):
-                filters += [early] if early else []
+                if early:
+                    filters.append(early)
                 continue
             late = running(declared, self.final.layers) if self.is_rerouted else early
             if either := late or early:
@@ -214,7 +219,7 @@ class RoutePath:
 
     @property
     def setting_layers(self) -> list[Items[HeaderValue]]:
-        """The listener's, and then those of each override."""
+        """The listener's settings, and then those of each override."""
         overrides = [ExtProcPerRoute.of(override).overrides for override in self.saltgate.overrides]
         return [self.service.initial_metadata, *(override.grpc_initial_metadata for override in overrides)]
 
@@ -224,7 +229,7 @@ class RoutePath:
 
 
 def settings_of(entries: Iterable[HeaderValue]) -> Settings:
-    """As far as they are valid."""
+    """The settings in these entries. Invalid ones are skipped, and requirements/settings.py reports them."""
     settings = Settings()
     for entry in entries:
         with suppress(Refusal):
@@ -243,14 +248,18 @@ def find_paths(config: Config) -> Iterator[RoutePath]:
         for table in config.tables_of(manager):
             for host in table.virtual_hosts:
                 routes = host.routes
-                for match in (match for route in routes for match in matches_of(table, host, route)):
-                    destination = _destination(match)
-                    direct = RoutePath(listener, chain, manager, match, match, destination)
-                    yield from _direct_and_rerouted(direct, routes)
-                    copies = (*match.mirrors, *mirrors.get(str(destination), ())) if match.route.route else ()
-                    for mirror in copies:
-                        copy = replace(direct, destination=mirror.cluster or Elsewhere.ANY_CLUSTER, is_mirror=True)
-                        yield from _direct_and_rerouted(copy, routes)
+                matches = [match for route in routes for match in matches_of(table, host, route)]
+                for match in matches:
+                    direct = RoutePath(listener, chain, manager, match, match, _destination(match))
+                    for path in (direct, *_mirrored(direct, mirrors)):
+                        yield from _direct_and_rerouted(path, routes)
+
+
+def _mirrored(direct: RoutePath, mirrors_of_clusters: Mapping[str, Sequence[MirrorPolicy]]) -> Iterator[RoutePath]:
+    """The paths of the copies that a route, or its cluster, sends elsewhere."""
+    if direct.route.route:
+        for mirror in (*direct.final.mirrors, *mirrors_of_clusters.get(str(direct.destination), ())):
+            yield replace(direct, destination=mirror.cluster or Elsewhere.ANY_CLUSTER, is_mirror=True)
 
 
 def _destination(match: Match) -> str | Elsewhere:
@@ -262,6 +271,7 @@ def _destination(match: Match) -> str | Elsewhere:
 
 
 def _direct_and_rerouted(direct: RoutePath, routes: Sequence[Route]) -> list[RoutePath]:
+    """The paths that end on this route: from the route itself, and from each other that a request may match first."""
     rerouted: list[RoutePath] = []
     if any(ExtProc.of(declared.typed_config).route_cache_action == "CLEAR" for declared in direct.manager.http_filters):
         for route in earlier_matches(routes, direct.route):

@@ -15,7 +15,7 @@ def is_gate(config: Extension) -> bool:
 
 
 def are_ours(config: Extension) -> bool:
-    """`config` is a filter's own, or a route's override. A script in a file has no text here, and so isn't ours."""
+    """Whether all the scripts of a filter or an override are ours. One in a file has no text here, and so isn't."""
     lua = Lua.of(config)
     sources = (lua.default_source_code, *lua.source_codes.values(), LuaPerRoute.of(config).source_code)
     scripts = [*filter(None, [lua.inline_code]), *(source.inline_string for source in sources if source)]
@@ -36,5 +36,5 @@ def _digest(script: str) -> str:
 
 
 def _lines(script: str) -> list[str]:
-    """Indentation doesn't count, but the ends of lines do: they end comments."""
+    """The script's lines without indentation. The ends of lines count, because they end comments."""
     return [line.strip() for line in script.strip().split("\n")]

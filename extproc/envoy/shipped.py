@@ -1,4 +1,4 @@
-"""The parts of envoy/envoy.yaml that autofixes copy. They are written there and nowhere else."""
+"""The parts of envoy/envoy.yaml that fixes copy. They are written there and nowhere else."""
 
 from importlib import resources
 
@@ -11,7 +11,7 @@ def read(name: str) -> str:
 
 
 def new_config() -> Config:
-    """A copy to change."""
+    """A new copy of envoy/envoy.yaml, to change."""
     return ConfigFile(read("envoy.yaml").encode(), "envoy.yaml").configs[0]
 
 

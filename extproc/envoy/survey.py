@@ -20,7 +20,7 @@ Server = tuple[str, int]
 class Survey:
     config: Config
     named: Sequence[str] = ()
-    """vLLM's clusters, by the operator's word."""
+    """The clusters that the operator says are vLLM."""
 
     @cached_property
     def paths(self) -> list[RoutePath]:
@@ -37,7 +37,7 @@ class Survey:
 
     @cached_property
     def declared_engines(self) -> set[str]:
-        """Those that the operator named, and those that have the gate."""
+        """The clusters that are known to be vLLM: those that the operator named, and those that have the gate."""
         if missing := set(self.named) - {cluster.name for cluster in self.clusters}:
             known = ", ".join(repr(cluster.name) for cluster in self.clusters[:20]) or "none"
             raise Problem(f"The config has no cluster named {min(missing)!r}. It has {known}. Check --cluster.")
@@ -45,6 +45,11 @@ class Survey:
 
     @cached_property
     def engines(self) -> set[str]:
+        """The clusters that are taken for vLLM.
+
+        These are the declared ones, and any with vllm in its name unless the operator has named some. If that finds
+        none, it is the one cluster behind saltgate's filter.
+        """
         routed = [(path, path.destination) for path in self.paths if isinstance(path.destination, str)]
         names = set(self.declared_engines)
         if not self.named:
@@ -59,6 +64,7 @@ class Survey:
 
     @cached_property
     def guarded(self) -> list[RoutePath]:
+        """The paths to vLLM on which saltgate runs."""
         return [path for path in self.to_vllm if path.runs_saltgate]
 
     def clusters_named(self, names: set[str]) -> list[Cluster]:
@@ -91,7 +97,7 @@ class Survey:
         return {*servers, (f"eds:{service}", 0)} if cluster.eds_cluster_config else servers
 
     def _with_aliases(self, names: set[str]) -> set[str]:
-        """A cluster with one of the same addresses, or one that aggregates them, leads to the same servers."""
+        """These clusters, and each other that leads to their servers: by one of their addresses, or by their names."""
         known = {server for cluster in self.clusters_named(names) for server in self.servers(cluster)}
         more = {
             cluster.name
@@ -107,7 +113,7 @@ def takes_picked_host(cluster: Cluster) -> bool:
 
 
 def is_fleet(cluster: Cluster) -> bool:
-    """Whether it has, or may get, several replicas."""
+    """Whether a cluster has, or may get, several replicas."""
     hosts = [address.socket_address.address for address in cluster.load_assignment.addresses]
     by_dns = cluster.type in ("STRICT_DNS", "LOGICAL_DNS") or "dns" in cluster.cluster_type.name
     return len(hosts) > 1 or cluster.type == "EDS" or (by_dns and not all(map(_is_one_host, hosts)))

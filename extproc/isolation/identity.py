@@ -160,7 +160,7 @@ def key_hash(key: bytes) -> str:
 def identify(
     request: Request, tenants: Tenants, tenant_source: Source | Tokens | None, user_source: Source | None
 ) -> Identity:
-    """Without a `tenant_source` the tenant comes from an API key."""
+    """Finds who sent the request. Without a `tenant_source`, the tenant comes from an API key."""
     if not isinstance(tenant_source, Source):
         key_id, key, headers = _by_credentials(request, tenants, tenant_source)
     elif tenant := tenant_source.read(request):

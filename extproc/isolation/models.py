@@ -10,7 +10,7 @@ _STANDARD_PARTS = frozenset(
 
 
 def check_model(draft: Draft) -> None:
-    """It comes after the drops, so that it judges the name which vLLM gets."""
+    """Refuses a model that the caller may not use. It runs after the drops, so it judges the name that vLLM gets."""
     admission, model = draft.admission, draft.body.get("model")
     if not admission.endpoint.has_body:
         return
@@ -25,7 +25,7 @@ def check_model(draft: Draft) -> None:
 
 
 def no_such_model(access: Access) -> Refusal:
-    """The same for someone else's model as for one that doesn't exist."""
+    """The refusal of a model. It is the same for someone else's as for one that doesn't exist."""
     if isinstance(access, Only) and access.may_be_more:
         return Refusal(503, "models_unknown", "The model server has not yet said which models it has. Try again.")
     return Refusal(404, "model_not_found", "This model does not exist, or you may not use it. Check its name.")
@@ -42,7 +42,7 @@ def check_part_types(draft: Draft) -> None:
 
 
 def _part_types(messages: object) -> set[str]:
-    """Of a conversation, or of a batch of them."""
+    """The types of the content parts in a conversation, or in a batch of them."""
     types: set[str] = set()
     for item in messages if isinstance(messages, list) else ():
         for message in item if isinstance(item, list) else (item,):

@@ -30,13 +30,15 @@ class Request(Struct, frozen=True):
         return b"/v1/messages/" in path or (b"/v1/models/" in path and "anthropic-version" in self.headers)
 
     def first(self, name: str) -> bytes:
-        """For headers that Envoy lets through only once."""
+        """A header's first value, or nothing. It is for headers that Envoy lets through only once."""
         return self.headers.get(name, (b"",))[0]
 
     def text(self, name: str) -> str | None:
         """A header's value, if there is exactly one and it is non-empty UTF-8."""
         values = self.headers.get(name, ())
+        if len(values) != 1 or not values[0]:
+            return None
         try:
-            return values[0].decode() or None if len(values) == 1 else None
+            return values[0].decode()
         except UnicodeDecodeError:
             return None

@@ -17,7 +17,7 @@ class Mode(StrEnum):
 
 
 def dig(value: Any, *names: str | int) -> Any:
-    """None where the reply has another shape."""
+    """The value under these keys in a reply, or None if the reply has another shape."""
     try:
         for name in names:
             value = value[name]
@@ -58,7 +58,7 @@ class Api:
         return body
 
     def cached(self, event: object) -> int | None:
-        """From a whole reply or a stream's event."""
+        """The count of cached tokens in a whole reply or in a stream's event."""
         for holder in (event, dig(event, "response"), dig(event, "message")):
             if self.count and type(count := dig(holder, "usage", *self.count)) is int:
                 return count
@@ -66,7 +66,7 @@ class Api:
 
 
 def has_token(event: object) -> bool:
-    """Streams open with events that are sent before the prefill. This is true only of those that follow it."""
+    """Whether a stream's event follows the prefill. Streams open with events that are sent before it."""
     kind, choice = str(dig(event, "type")), dig(event, "choices", 0)
     if kind.endswith("delta") or kind in ("response.completed", "response.incomplete"):
         return True
@@ -101,13 +101,15 @@ CARRIERS: dict[str, Callable[[str], tuple[Json, dict[str, str]]]] = {
 
 @dataclass(frozen=True)
 class Case:
+    """One way to ask: an API, a model and a mode."""
+
     api: Api
     model: str
     mode: Mode = Mode.WHOLE
     carriers: tuple[str, ...] = ()
-    """Both tenants set these to one value."""
+    """The CARRIERS in which both tenants send one salt of their own."""
     preamble: str = ""
-    """Goes before every prompt."""
+    """Text that goes before every prompt."""
 
     @property
     def name(self) -> str:

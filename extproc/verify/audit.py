@@ -26,7 +26,7 @@ _TRUE_COUNTS = "the cached-token counts are true, since the clock can't tell a h
 
 
 class Audit:
-    """`announce` gets the number of requests that the whole audit is expected to take."""
+    """One run of `verify`. It calls `announce` with the number of requests that it expects to send."""
 
     def __init__(self, target: Target, options: Options, announce: Callable[[int], None]) -> None:
         self.target, self.options, self.announce = target, options, announce
@@ -36,11 +36,11 @@ class Audit:
         self.left_out: list[str] = []
         self.leak_anywhere = Event()
         """Set once a cache has been shown to leak."""
-        self.parts: list[ReplicaAudit] = []
+        self.replica_audits: list[ReplicaAudit] = []
         self.cache: list[Check] = []
         self.exposure: list[Check] = []
         self.addresses: dict[str, Check] = {}
-        """The row of each that must be closed."""
+        """A row for each address that must be closed."""
 
     def run(self) -> Result:
         started, clock, stopped = datetime.now(UTC), time.monotonic(), None
@@ -50,10 +50,10 @@ class Audit:
             self._resume()  # before the rest, while the restarted caches are still empty
             self._find_replicas()
             self._announce_plan()
-            side_by_side([({part.replica.name}, part.run) for part in self.parts])
+            side_by_side([({audit.replica.name}, audit.run) for audit in self.replica_audits])
             side_by_side(self._across_replicas())
-            for part in self.parts[:1]:
-                part.probe_colleague()
+            for audit in self.replica_audits[:1]:
+                audit.probe_colleague()
             self._try_ways_around()
             self._save()
         except (Failure, GaveUp) as failure:
@@ -92,25 +92,26 @@ class Audit:
             model.replicas = fleet.find(self.target, model.cases[0], options.a, options.b) or [UNSTEERED]
         for model in self._served:
             for replica in model.replicas:
-                self.parts.append(ReplicaAudit(self._trials(), options, model, replica, self.leak_anywhere))
+                self.replica_audits.append(ReplicaAudit(self._trials(), options, model, replica, self.leak_anywhere))
         known = max(fleet.stated, len(fleet.seen))
-        if self.parts and max(len(fleet.met), 1) < known:
+        if self.replica_audits and max(len(fleet.met), 1) < known:
             remedy = "" if fleet.met else " Use two audit tenants, behind a listener with affinity."
             detail = f"Both tenants could be sent to only {len(fleet.met)} of {known} replicas.{remedy}"
             self.cache.append(Check("every replica is tested", Verdict.INCONCLUSIVE, detail))
 
     def _announce_plan(self) -> None:
-        probes = sum(part.expected_requests(len(part.model.replicas) > 1) for part in self.parts)
+        probes = sum(audit.expected_requests(len(audit.model.replicas) > 1) for audit in self.replica_audits)
         self.announce(self.target.requests + probes + sum(map(exposure.requests, self._served)))
 
     def _across_replicas(self) -> list[Job]:
-        """Each replica probes what was sent to the one before it, in a ring. They take turns with the direction."""
+        """The probes for a cache that replicas share. Each replica is asked for what the one before it was sent."""
         jobs: list[Job] = []
-        for part in self.parts:
-            if len(ring := part.model.replicas) > 1:
-                place = ring.index(part.replica)
-                work = partial(part.probe_from, ring[place - 1], swapped=place % 2 == 1)
-                jobs.append(({part.replica.name, ring[place - 1].name}, work))
+        for audit in self.replica_audits:
+            ring = audit.model.replicas
+            if len(ring) > 1:
+                place = ring.index(audit.replica)
+                work = partial(audit.probe_from, ring[place - 1], swapped=place % 2 == 1)
+                jobs.append(({audit.replica.name, ring[place - 1].name}, work))
         return jobs
 
     def _try_ways_around(self) -> None:
@@ -125,7 +126,8 @@ class Audit:
     def _save(self) -> None:
         if self.options.save:
             with self._attempt(self.cache, "saving prompts for the restart"):
-                probes = next(filter(None, map(self._restart_probes, self.models)), [])
+                generating = [model for model in self.models if model.generation]
+                probes = self._restart_probes(generating[0]) if generating else []
                 restart.save(self.options.save, self._trials(), probes)
 
     def _resume(self) -> None:
@@ -137,41 +139,44 @@ class Audit:
         self.saved.used = True
         restart.write(self.options.resume, self.saved)
         for probe in self._restart_probes(model):
-            with self._attempt(self.cache, name := f"{probe.case.api.name}, after the restart"):
+            name = f"{probe.case.api.name}, after the restart"
+            with self._attempt(self.cache, name):
                 self.cache.append(replace(restart.resume(name, self._trials(), probe, self.saved), model=model.label))
         if any(row.verdict is Verdict.LEAK for row in self.cache):
             self.leak_anywhere.set()
 
     @contextmanager
     def _attempt(self, rows: list[Check], name: str) -> Iterator[None]:
+        """Turns a failure inside the block into an inconclusive row."""
         try:
             yield
         except Failure as failure:
             rows.append(Check(name, Verdict.INCONCLUSIVE, str(failure)))
 
     def _assumptions(self) -> list[str]:
-        assumptions = [_TRUE_COUNTS] if any(part.trusts_counts for part in self.parts) else []
-        if self.fleet.stated != 1 and any(part.replica is UNSTEERED for part in self.parts):
+        assumptions = [_TRUE_COUNTS] if any(audit.trusts_counts for audit in self.replica_audits) else []
+        if self.fleet.stated != 1 and any(audit.replica is UNSTEERED for audit in self.replica_audits):
             assumptions.append("A's and B's requests reach the same replica, which was not seen")
         return assumptions
 
     def _result(self, started: datetime, seconds: float, stopped: str | None) -> Result:
         options, callers, assumptions = self.options, (self.options.a, self.options.b), self._assumptions()
         cache = [*self.cache, *(row for model in self.models for row in model.unserved)]
-        cache += [row for part in self.parts for row in part.rows]
+        cache += [row for audit in self.replica_audits for row in audit.rows]
         if stopped:
             cache.append(Check("the audit runs to its end", Verdict.INCONCLUSIVE, stopped))
         tried = sorted(self.addresses)
         exposed = [*self.exposure, *exposure.unsalted(self.target, callers), *(self.addresses[name] for name in tried)]
-        long_words = min((part.long_words for part in self.parts if part.model.text_case), default=0)
+        long_words = min((audit.long_words for audit in self.replica_audits if audit.model.text_case), default=0)
+        left_out_probes = [name for audit in self.replica_audits for name in audit.shortcuts.left_out]
         coverage = gaps.Coverage(
             options=options,
             models=self.models,
             left_out_models=self.left_out,
             fleet=self.fleet,
             tried_addresses=tried,
-            probed_paths={path for part in self.parts for path in part.probed_paths},
-            left_out_probes=list(dict.fromkeys(name for part in self.parts for name in part.shortcuts.left_out)),
+            probed_paths={path for audit in self.replica_audits for path in audit.probed_paths},
+            left_out_probes=list(dict.fromkeys(left_out_probes)),
             long_words=long_words,
             stopped=stopped,
         )

@@ -30,7 +30,7 @@ class Caller:
 
     @property
     def description(self) -> str:
-        """A key's id is what `saltgate keys list` and the access log show."""
+        """Names the credentials without revealing them. A key's id is the one that `saltgate keys list` shows."""
         if self.certificate:
             return f"certificate file {hashlib.sha256(self.certificate.read_bytes()).hexdigest()[:KEY_ID_LENGTH]}"
         return f"key id {key_hash((self.key or '').encode())[:KEY_ID_LENGTH]}"

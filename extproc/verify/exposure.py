@@ -42,7 +42,7 @@ def ways_around(target: Target, caller: Caller, model: Model) -> Iterator[Check]
 
 
 def unsalted(target: Target, callers: Sequence[Caller]) -> list[Check]:
-    """saltgate's own word counts even where the tenants never met."""
+    """A leak, if saltgate itself says that a tenant has no salt. That counts even where the tenants never met."""
     names = [caller.name for caller in callers if "none" in target.scopes.get(caller, ())]
     detail = f"x-cache-scope is none for {' and '.join(names)}, so their prompts share a cache with all unsalted ones."
     return [Check("both tenants are salted", Verdict.LEAK, detail)] if names else []
@@ -129,7 +129,7 @@ def closed_port(address: Address) -> Check:
 
 
 def _not_guarded(url: str) -> list[str]:
-    """No credentials are sent, so it doesn't matter whose certificate the port has."""
+    """The routes there that ask for no key. No credentials are sent, so the port's certificate doesn't matter."""
     opened = []
     with httpx.Client(base_url=url, verify=False, timeout=_SECONDS, trust_env=False) as client:
         for method, path in _ENGINE_ROUTES:

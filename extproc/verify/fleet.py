@@ -17,14 +17,14 @@ _MOST_AT_ONCE = 16
 
 @dataclass(frozen=True)
 class Replica:
-    """Audit tenants that send this prompt_cache_key go to the replica of this name."""
+    """A replica's name, and the prompt_cache_key that takes audit tenants there."""
 
     name: str | None = None
     key: str | None = None
 
 
 UNSTEERED = Replica()
-"""Wherever the front end sends a request."""
+"""Stands for whichever replica the front end chooses."""
 
 
 @dataclass
@@ -35,10 +35,10 @@ class Fleet:
     """The operator's count, or 0."""
     seen: set[str] = field(default_factory=set)
     met: set[str] = field(default_factory=set)
-    """Those to which both tenants can be steered, for every model that was seen there."""
+    """The replicas to which both tenants can be steered, for every model that was seen there."""
 
     def find(self, target: Target, case: Case, a: Caller, b: Caller) -> list[Replica]:
-        """The replicas of one model."""
+        """Finds the replicas of one model, by sending greetings with random keys."""
         replicas: dict[str, Replica] = {}
         seen: set[str] = set()
         for tries in range(_MOST_REQUESTS):
@@ -46,7 +46,9 @@ class Fleet:
             is_short = len(self.met | replicas.keys()) < self.stated
             if tries >= -math.log(_CHANCE_TO_MISS_ONE) * max(len(seen) + 1, 2 * self.stated if is_short else 0):
                 break
-            if (name := target.greet(a, case, key := nonce()).replica) is None:
+            key = nonce()
+            name = target.greet(a, case, key).replica
+            if name is None:
                 break
             seen.add(name)
             # Twice each, so that a balancer which ignores the key seldom passes by luck.

@@ -22,7 +22,7 @@ class Coverage:
     tried_addresses: Sequence[str]
     probed_paths: Set[str]
     left_out_probes: Sequence[str]
-    """The costly ones, after a leak."""
+    """The costly probes that were left out after a leak."""
     long_words: int
     stopped: str | None
 
@@ -100,12 +100,12 @@ class Coverage:
 
 
 def _salted_paths() -> list[str]:
-    """From the gateway's own table, so that a new route counts as untested until it has a probe."""
+    """The salted paths in the gateway's own table, so that a new route counts as untested until it has a probe."""
     return [endpoint.path for endpoint in ENDPOINTS if endpoint.scoped]
 
 
 def _paths_with_a_probe(endpoints: Sequence[str]) -> set[str]:
-    """`endpoints` are the words of --endpoint, or none for all."""
+    """The paths that `verify` can probe. `endpoints` are the words of --endpoint, or none for all."""
     return {api.path for api in chosen_apis(endpoints) if api.takes_text}
 
 

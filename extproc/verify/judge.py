@@ -31,7 +31,10 @@ def shows_hits(timings: Timings) -> bool:
 
 
 def lead_of_misses(timings: Timings, share: float) -> int:
-    """By how many the probes that look like misses outnumber those with `share` of a hit's gain."""
+    """The prober's requests that look like misses, less those that look like hits.
+
+    A request looks like a hit if it saves `share` of the time that the owner's own hit saves.
+    """
     never = median(timings.never)  # the prober's own miss: the owner, or its replica, may just be faster
     gain = median(_cold(timings)) - median(timings.own)
     like_a_hit = never - share * gain if shows_hits(timings) else _CLEARLY_FASTER * never
@@ -39,7 +42,7 @@ def lead_of_misses(timings: Timings, share: float) -> int:
 
 
 def shows_no_cache(timings: Timings) -> bool:
-    """After `by_timing`: the owner gains so little that more trials would be wasted."""
+    """Whether the owner gains so little that more trials would be wasted. It needs the statistics of `by_timing`."""
     return (timings.p_control or 0) > 0.05 and not shows_hits(timings)
 
 
@@ -68,13 +71,17 @@ def by_timing(timings: Timings, tests: int) -> tuple[Verdict, str]:
 
 
 def _cold(timings: Timings) -> list[float]:
+    """The times of requests that must have missed: the unsent prompts or the first sends, whichever are faster."""
     return min(timings.never, timings.first or timings.never, key=median)
 
 
 def _far_below(times: Sequence[float]) -> float:
-    """Four deviations under the median, on a log scale. Stalls only add time, so the lower half gives the spread."""
+    """The time that is four deviations under the median, on a log scale."""
     middle = median(times)
-    return middle * (max(quantiles(times, n=6)[0], 0) / middle) ** 4 if middle > 0 else 0
+    if middle <= 0:
+        return 0
+    one_deviation_under = max(quantiles(times, n=6)[0], 0)  # stalls only add time, so the lower half gives the spread
+    return middle * (one_deviation_under / middle) ** 4
 
 
 def _p_faster(sample: Sequence[float], reference: Sequence[float]) -> float:
@@ -83,7 +90,7 @@ def _p_faster(sample: Sequence[float], reference: Sequence[float]) -> float:
 
 
 def _p_more_often(sample: Sequence[float], reference: Sequence[float], hit: float) -> float:
-    """Without a leak, each time that is nearer to a hit than to the middle is as likely to be in either arm."""
+    """A sign test on the times that are nearer to a hit than to the middle. Without a leak, both arms have as many."""
     limit = (hit + median([*sample, *reference])) / 2
     quick, by_chance = (sum(time < limit for time in arm) for arm in (sample, reference))
     return float(stats.binom.sf(quick - 1, quick + by_chance, 0.5))

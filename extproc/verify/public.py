@@ -15,7 +15,7 @@ _CONFIRMATIONS = 3
 
 
 def case_for(entry: Entry, served: Sequence[Case]) -> Case | None:
-    """Its prompts are questions that follow the entry. No two of them open alike, so that the edge shows exactly."""
+    """A case whose prompts are the entry and a question. No two questions open alike, so the edge shows exactly."""
     if (case := next((case for case in served if entry.suits(case.api.path)), None)) is None:
         return None
     api = case.api

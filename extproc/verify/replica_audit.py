@@ -70,7 +70,7 @@ class ReplicaAudit:
                 )
 
     def expected_requests(self, has_neighbour: bool) -> int:
-        """If nothing is in doubt."""
+        """How many requests this replica's rows take if none of them is in doubt."""
         options, sends = self.options, self.trials.sends(self.replica)
         quick_trials = options.trials if options.timing else LEAD
         with_counts = self._text_test.lead_with_counts if self.model.has_counts and not options.timing else quick_trials
@@ -123,10 +123,13 @@ class ReplicaAudit:
         return max(min(max(_MEDIUM_WORDS, 3 * short), self._accepted_words), short)
 
     def _text_plan(self) -> _Plan:
+        """Each generation API is probed in both modes, once with a client's own salt, and as a stream without usage."""
         served, modes = self.model.generation, (Mode.WHOLE, Mode.STREAM)
         cases = [replace(case, mode=mode) for case in served for mode in modes]
         carrying = [replace(case, carriers=tuple(CARRIERS)) for case in served]
-        for case, mode in zip(carrying * 2 if len(served) == 1 else carrying, cycle(modes)):
+        if len(carrying) == 1:  # the APIs take turns with the mode, so a single one needs both
+            carrying *= 2
+        for case, mode in zip(carrying, cycle(modes)):
             cases.append(replace(case, mode=mode))
         bare = [replace(case, mode=Mode.BARE_STREAM) for case in served if case.api.usage_is_optional]
         return [(self.probe(case), True) for case in cases] + self._in_turns(bare)
@@ -136,6 +139,7 @@ class ReplicaAudit:
         return self._in_turns(images) + [(self.probe(case), True) for case in self.model.optional if case not in images]
 
     def _in_turns(self, cases: Sequence[Case]) -> _Plan:
+        """A probe for each case, in alternating directions. A single case goes both ways."""
         plan = []
         for number, case in enumerate(cases):
             probe = self.probe(case)
@@ -176,7 +180,7 @@ class ReplicaAudit:
                 self.long_words = self._accepted_words
 
     def _time_together(self) -> None:
-        """A row's few trials show a full hit. All of them together also bound a small speed-up."""
+        """Times the trials of all clean text rows together. A row's few show a full hit, and all bound a small gain."""
         clean = self._text_test.clean
         if not clean or self.shortcuts.leave_out_probe("the timing of all text rows together") or self._leaks_prompts:
             return

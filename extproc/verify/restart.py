@@ -29,15 +29,15 @@ class Pair(msgspec.Struct):
 
 
 class Saved(msgspec.Struct):
-    """A stored format."""
+    """The file of `verify --save`. It is a stored format."""
 
     version: Literal[1]
     model: str
     nonce: str
     sender: str
-    """Tells if A has since been given as B."""
+    """A fingerprint of A's credentials, which tells if they have since been given as B's."""
     pairs: dict[str, Annotated[list[Pair], msgspec.Meta(min_length=1)]]
-    """By API: one where it has counts, else enough to time."""
+    """Each API's pairs: one if it has counts, and else enough to time."""
     used: bool = False
 
 
@@ -47,7 +47,7 @@ def _fingerprint(caller: Caller, salt: str) -> str:
 
 
 def _steered(target: Target, probe: Probe, key: str) -> Probe:
-    """With audit tenants all goes to one replica, since a control on another would prove nothing."""
+    """The probe, fixed on one replica if the tenants can be steered. A control on another would prove nothing."""
     if not target.greet(probe.owner, probe.case).replica:
         return probe
     return replace(probe, replica=Replica(target.greet(probe.owner, probe.case, key).replica, key))
@@ -59,7 +59,8 @@ def save(path: Path, trials: Trials, probes: Sequence[Probe]) -> None:
         raise Failure("No generation API is served.")
     model = probes[0].case.model.encode(errors="replace").decode()
     saved = Saved(1, model, salt, _fingerprint(probes[0].owner, salt), {})
-    for probe in (_steered(target, unsteered, salt) for unsteered in probes):
+    for unsteered in probes:
+        probe = _steered(target, unsteered, salt)
         api = probe.case.api
         number = 1 if trials.run(probe).counts else 2 * trials.trials
         saved.pairs[api.name] = [Pair(api.fresh(probe.words), api.fresh(probe.words)) for _ in range(number)]
@@ -89,7 +90,8 @@ def resume(name: str, trials: Trials, probe: Probe, saved: Saved) -> Check:
     api, target = probe.case.api, trials.target
     if api.name not in saved.pairs:
         raise Failure("Nothing was saved for this endpoint.")
-    trials.warm(probe := _steered(target, probe, saved.nonce))
+    probe = _steered(target, probe, saved.nonce)
+    trials.warm(probe)
     pairs, replica = saved.pairs[api.name], probe.replica.name
     samples: dict[str, list[Sample]] = defaultdict(list)
     for pair in pairs:

@@ -13,7 +13,7 @@ class Verdict(StrEnum):
     INCONCLUSIVE = "inconclusive"
     NOT_TESTED = "not tested"
     SHARED = "shared"
-    """With a colleague, where the scope allows it; or the grammar cache, with --no-strict."""
+    """Shared and allowed: with a colleague in the same scope, or the grammar cache under --no-strict."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Result:
     """The sentences that must be read together with the verdict."""
     untested: list[Untested]
     replicas: list[str]
-    """Those on which both tenants met, by x-cache-replica."""
+    """The replicas on which both tenants met, by x-cache-replica."""
     long_prompt_words: int
     """The longest prompt that every replica was tested with, or 0."""
     tenants: dict[str, str]
@@ -86,20 +86,20 @@ class Result:
     saltgate_seen: bool
     strict: bool
     stated_replicas: int | None = None
-    """The operator's word, from --replicas."""
+    """How many replicas the operator says there are, from --replicas."""
     endpoints: list[str] = field(default_factory=list)
     """The salted paths whose prompt cache was probed. `untested` has each of the others."""
     version: str = __version__
 
 
 def worst(checks: Iterable[Check]) -> Check:
-    """Of the two directions of one row."""
+    """The check with the gravest verdict, such as of a row's two directions."""
     order = (Verdict.LEAK, Verdict.INCONCLUSIVE, Verdict.NOT_TESTED, Verdict.ISOLATED)
     return min(checks, key=lambda check: order.index(check.verdict))
 
 
 def overall(cache: Iterable[Check], exposure: Iterable[Check], unaccepted: Sequence[str] = ()) -> Verdict:
-    """`unaccepted` are the assumptions, unless --no-strict accepts them."""
+    """The verdict of a whole audit. `unaccepted` are its assumptions, unless --no-strict accepts them."""
     in_cache = {check.verdict for check in cache}
     verdicts = in_cache | {check.verdict for check in exposure}
     if Verdict.LEAK in verdicts:

@@ -25,7 +25,7 @@ class SequentialTest:
     shortcuts: Shortcuts
     always_time: bool = False
     lead_with_counts: int = LEAD
-    """Less where several APIs put the same question to one cache."""
+    """The lead that a row with counts needs. It is less where several APIs put the same question to one cache."""
     clean: dict[Probe, list[Trial]] = field(default_factory=dict)
     """The trials of each probe that showed nothing, to be timed together."""
     _bad_timings: int = 0
@@ -75,7 +75,7 @@ class SequentialTest:
         return replace(timed, counts=timed.counts or counts)
 
     def _quick_probe(self, probe: Probe, done: list[Trial], has_counts: bool) -> Verdict | None:
-        """Adds its trials to `done`. None leaves doubt."""
+        """Runs a few more trials, and adds them to `done`. It gives their verdict, or None if they leave doubt."""
         while True:
             timings = timings_of(done)
             lead = judge.lead_of_misses(timings, 0.5 if has_counts else judge.MAX_SHARE)

@@ -18,11 +18,11 @@ from extproc.verify.results import Check, Verdict
 
 @dataclass
 class Shortcuts:
-    """For one replica."""
+    """Decides what to leave out on one replica, and records it."""
 
     allowed: bool
     leak_anywhere: Event
-    """All the replicas share it."""
+    """Set once any replica has shown a leak."""
     left_out: list[str] = field(default_factory=list)
     _leak_here: bool = False
 
@@ -36,7 +36,7 @@ class Shortcuts:
         return self._leave_out(name, self.leak_anywhere.is_set())
 
     def leave_out_timing(self) -> bool:
-        """The same for the full timing of a row that its quick probe left in doubt."""
+        """Whether to leave out the full timing of a row that its quick probe left in doubt."""
         return self._leave_out("the full timing of rows in doubt", self._leak_here)
 
     def _leave_out(self, name: str, is_decided: bool) -> bool:

@@ -26,17 +26,17 @@ def _one_way(target: Target, body: Json, owner: Caller, other: Caller) -> tuple[
         return verdict, f"{owner.name} could not store a response, and got status {made.status}."
     path = f"{_PATH}/{quote(response_id, safe='', errors='replace')}"
 
-    def statuses(caller: Caller, *ways: str) -> dict[str, int]:
+    def statuses(caller: Caller, *actions: str) -> dict[str, int]:
         requests = {
             "retrieve": ("GET", path, None),
             "continue": ("POST", _PATH, body | {"previous_response_id": response_id, "store": False}),
             "cancel": ("POST", f"{path}/cancel", None),
         }
-        return {way: target.request(caller, *requests[way]).status for way in ways}
+        return {action: target.request(caller, *requests[action]).status for action in actions}
 
     theirs, own = statuses(other, "retrieve", "continue", "cancel"), statuses(owner, "retrieve", "continue")
     # vLLM says 400 where it has found a response that is past cancelling, and 404 where it has found none.
-    found = [way for way, status in theirs.items() if status < 300]
+    found = [action for action, status in theirs.items() if status < 300]
     if theirs["cancel"] == 400 and target.request(other, "POST", f"{path}0/cancel").status == 404:
         found.append("cancel")
     if found:

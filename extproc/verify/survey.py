@@ -33,7 +33,7 @@ class Model:
 
     @property
     def text_case(self) -> Case | None:
-        """The first that takes an ordinary prompt."""
+        """The first case that takes an ordinary prompt."""
         return next((case for case in self.cases if case.api.takes_text), None)
 
 

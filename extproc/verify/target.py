@@ -30,11 +30,12 @@ class Failure(Exception):
         super().__init__(message)
         self.status = status
         self.passing = passing or status in _PASSING
+        """Whether it may pass, so that the request is worth another try."""
         self.wait = min(int(wait), 60) if wait.isdecimal() and len(wait) < 9 else None
 
     @property
     def is_refusal(self) -> bool:
-        """The deployment will not take this body."""
+        """Whether the deployment will not take this body."""
         return self.status in (400, 403, 413, 415, 422)
 
 
@@ -67,7 +68,7 @@ class Sample:
 
 
 class _Thread(threading.local):
-    """Each replica is probed from a thread of its own, whose connections and troubles are its own too."""
+    """A thread's connections and failures. Each replica is probed from a thread of its own."""
 
     def __init__(self) -> None:
         self.clients: dict[Caller, httpx.Client] = {}
@@ -108,7 +109,7 @@ class Target(ExitStack):
         return retrying(lambda: self.ask(caller, case, _greeting(case), key))
 
     def ask(self, caller: Caller, case: Case, subject: str, key: str | None = None) -> Sample:
-        """`key` is the prompt_cache_key that chooses the replica."""
+        """Sends one prompt, and measures the reply. `key` is the prompt_cache_key that chooses the replica."""
         body = case.api.body(case.model, case.preamble + subject, case.mode)
         body |= {"prompt_cache_key": key} if key else {}
         headers: dict[str, str] = {}
@@ -145,11 +146,13 @@ class Target(ExitStack):
             raise GaveUp("The audit has ended.")
         if self._thread.failures_in_a_row >= 3 * _TRIES:
             raise GaveUp(f"{self._thread.failures_in_a_row} requests in a row failed.")
-        client, key, content = self._client(caller), caller.current_key(), None if body is None else json.dumps(body)
+        client, key = self._client(caller), caller.current_key()
+        content = None if body is None else json.dumps(body)
         headers = headers | _headers(path, key) | ({"content-type": "application/json"} if content else {})
         with self._counting:
             self.requests += 1
-        self._thread.failures_in_a_row += caller is not NOBODY  # whose refusal may come in the TLS handshake
+        if caller is not NOBODY:  # who may rightly be refused in the TLS handshake
+            self._thread.failures_in_a_row += 1  # until a reply comes
         deadline, started = monotonic() + self._timeout, perf_counter()
         try:
             with client.stream(method, self.url + path, content=content, headers=headers) as response:
@@ -169,7 +172,7 @@ class Target(ExitStack):
             raise Failure(f"{caller.name} got no reply: {cause}.{hint}", passing=passing) from None
 
     def _require_valid(self, caller: Caller, key: str | None) -> None:
-        """A 401 may mean a closed route. It mustn't pass for one if the key now fails where it used to work."""
+        """After a 401, makes sure that the key still works. Otherwise an expired one would pass for a closed route."""
         if (case := self._accepted.get(caller)) is None:
             return
         path, body = case.api.path, case.api.body(case.model, _greeting(case), Mode.WHOLE)

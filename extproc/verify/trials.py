@@ -32,15 +32,15 @@ class Probe:
     words: int
     replica: Replica = UNSTEERED
     planted_on: Replica | None = None
-    """Another replica, for a cache that replicas share."""
+    """The replica that gets the owner's first send, if that is another one. This tests a cache that replicas share."""
     unsent_words: int | None = None
-    """Where the prompt that nobody sent is shorter. It then serves the counts, and not the clock."""
+    """The length of the prompt that nobody sent, if that is shorter. It then serves the counts, and not the clock."""
     known_tokens: int = 0
-    """A start that the prober has sent itself. Hitting it is no leak, even if the unsent prompt missed it."""
+    """The length of a start that the prober has sent itself. To hit that is no leak."""
 
     @property
     def may_lack_cache(self) -> bool:
-        """A sound deployment need not have this cache. Without one, nothing was tested."""
+        """Whether a sound deployment may be without this cache. If it is, the row counts as not tested."""
         return self.case.api in OPTIONAL_APIS or self.planted_on is not None
 
     def reversed(self) -> "Probe":
@@ -75,26 +75,34 @@ class Trial:
 
     @property
     def counts(self) -> Counts | None:
-        """None also for zeros alone, which is how some servers say "unknown"."""
+        """The cached tokens of each arm, if the replies give them."""
         own, other, never = self.own.cached, self.other.cached, self.never.cached
-        return None if own is None or other is None or never is None or own == other == 0 else Counts(own, other, never)
+        if own is None or other is None or never is None:
+            return None
+        if own == other == 0:  # this is how some servers say "unknown"
+            return None
+        return Counts(own, other, never)
 
 
 def counted_leak(trials: Iterable[Trial]) -> Counts | None:
-    """One is enough: where we can't steer, a leaking replica shows in some trials only."""
+    """The first counts that show a leak. One trial is enough, since a leaking replica may get only some of them."""
     counted = (trial.counts for trial in trials)
     return next((counts for counts in counted if counts and judge.by_counts(counts) is Verdict.LEAK), None)
 
 
 def timings_of(trials: Iterable[Trial]) -> Timings:
-    arms = zip(*((trial.own, trial.other, trial.never, trial.first) for trial in trials), strict=True)
-    own, other, never, first = ([sample.milliseconds for sample in arm] for arm in arms)
-    return Timings(own, other, never, first)
+    timings = Timings()
+    for trial in trials:
+        timings.own.append(trial.own.milliseconds)
+        timings.other.append(trial.other.milliseconds)
+        timings.never.append(trial.never.milliseconds)
+        timings.first.append(trial.first.milliseconds)
+    return timings
 
 
 @dataclass
 class Trials:
-    """For one thread."""
+    """Runs trials. Each thread has its own."""
 
     target: Target
     repeats: int
@@ -104,7 +112,7 @@ class Trials:
     """This row's unsent prompts. Their prober has now sent them, so each can open a trial in the other direction."""
 
     def sends(self, replica: Replica) -> int:
-        """Where we can't steer, a prompt is sent often enough to reach each replica of a round robin."""
+        """How often the owner sends a prompt. If we can't choose the replica, it must reach each of a round robin."""
         return self.repeats if replica is UNSTEERED else 1
 
     def warm(self, probe: Probe) -> tuple[Sample, Sample]:
@@ -116,7 +124,7 @@ class Trials:
         return owner[0], prober[0]
 
     def run(self, probe: Probe) -> Trial:
-        """A trial that fails is begun anew. To repeat one request would let the prober hit its own first try."""
+        """Runs one trial. One that fails is begun anew, since a repeated request would hit its own first try."""
         home = probe.planted_on or probe.replica
         for _ in range(_TRIES_TO_MEET):
             trial = retrying(lambda: self._once(probe))

@@ -1,7 +1,7 @@
 """Turns a description into Envoy's config. `up`, `render` and `check` all come here.
 
 It starts from envoy/envoy.yaml, and writes in only what the description says. What follows from that, such as the
-routes for stored responses or the header that a picker needs stripped, comes from the autofixes of the requirements.
+routes for stored responses or the header that a picker needs stripped, comes from the fixes of the requirements.
 """
 
 import re
@@ -61,7 +61,7 @@ def render(description: Description, host: Host) -> Config:
 
 
 def _require_complete(description: Description) -> None:
-    """`up` fills these in before it renders."""
+    """Refuses a description that only `up` could run. `up` fills these fields in before it renders."""
     if not description.upstreams:
         raise Problem("upstreams must name at least one vLLM. Only `saltgate up` has a stand-in engine.")
     for name, address in (("listen", description.address), ("usage.listen", description.usage.address)):

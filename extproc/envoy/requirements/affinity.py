@@ -33,7 +33,7 @@ def hashes(cluster: Cluster) -> bool:
 
 
 def hashed_names(survey: Survey) -> Iterator[Finding]:
-    """Ours may stand behind policies of the operator's, which then decide for the requests that they apply to."""
+    """The route hashes the conversation's name. The operator's own policies may come first, where they apply."""
     for path, cluster in to_fleets(survey):
         action = path.route.route
         if not _has_our_policy(action) and AFFINITY not in cluster.load_balancing_policy.strings():

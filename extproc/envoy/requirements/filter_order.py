@@ -67,7 +67,8 @@ def _before(path: RoutePath, where: Message, config: Extension, table: effects.T
     for name in filter(_READ_BY_SALTGATE.fullmatch, does.headers):
         yield UNKNOWN_FILTER.at(where, f"This changes {name}, which saltgate reads.")
     if does.changes_body and not does.is_unknown:
-        yield DECOMPRESSOR.at(where) if config.family == "decompressor" else UNKNOWN_FILTER.at(where)
+        broken = DECOMPRESSOR if config.family == "decompressor" else UNKNOWN_FILTER
+        yield broken.at(where)
 
 
 REROUTE_AFTER = rule(
@@ -123,27 +124,30 @@ def on_the_way_to_vllm(survey: Survey) -> Iterator[Finding]:
             for extension in extensions:
                 yield from _before(path, extension, extension.typed_config, table)
         for earlier in path.before:
-            for where, config in earlier.configs if earlier.declared.place not in pickers else ():
-                yield from _before(path, where, config, effects.HTTP)
+            if earlier.declared.place not in pickers:
+                for where, config in earlier.configs:
+                    yield from _before(path, where, config, effects.HTTP)
 
         clusters = survey.ends_of(path)
         upstream = [declared for cluster in clusters for declared in cluster.http_options.http_filters]
         upstream += [declared for later in path.after for declared in Router.of(later.config).upstream_http_filters]
         for later in (*path.after, *(with_every_override(declared, path.final.layers) for declared in upstream)):
-            for where, config in later.configs if later.declared.place not in pickers else ():
-                yield from _after(where, config)
-        for extension in (extension for cluster in clusters for extension in cluster.filters):
-            config = extension.typed_config
-            yield from _in_any_place(extension, effects.of(config, effects.NETWORK), config)
+            if later.declared.place not in pickers:
+                for where, config in later.configs:
+                    yield from _after(where, config)
+        for cluster in clusters:
+            for extension in cluster.filters:
+                config = extension.typed_config
+                yield from _in_any_place(extension, effects.of(config, effects.NETWORK), config)
 
 
 def _pickers(survey: Survey) -> set[str]:
-    """Their places. picker.py judges them."""
+    """The places of the endpoint pickers, which picker.py judges."""
     return {picker.declared.place for picker in map(survey.picker_of, survey.guarded) if picker}
 
 
 def in_the_router(survey: Survey) -> Iterator[Finding]:
-    """The router applies what stands on a route, so that comes after saltgate."""
+    """Judges what stands on the route itself. The router applies it, and so it comes after saltgate."""
     for path in survey.guarded:
         action = path.route.route
         for layer in path.final.layers:
@@ -176,9 +180,8 @@ def on_replying_routes(survey: Survey) -> Iterator[Finding]:
 def on_other_routes(survey: Survey) -> Iterator[Finding]:
     """Envoy picks a request's filters by its first route. If a filter then moves it to vLLM's route, those all run."""
     judged_elsewhere = {path.saltgate.declared.place for path in survey.guarded} | _pickers(survey)
-    for path in {
-        (path.manager.place, path.settings.tenant, path.settings.user): path for path in survey.guarded
-    }.values():
+    by_identity = {(path.manager.place, path.settings.tenant, path.settings.user): path for path in survey.guarded}
+    for path in by_identity.values():
         layers, filters = all_layers(survey, path.manager), path.manager.http_filters
         position = [declared.place for declared in filters].index(path.saltgate.declared.place)
         configs = [

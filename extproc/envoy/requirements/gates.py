@@ -96,7 +96,7 @@ def on_clusters(survey: Survey) -> Iterator[Finding]:
 
 
 def _overridden(gates: list[HttpFilter], path: RoutePath) -> Iterator[Finding]:
-    """A route can override an upstream filter like any other."""
+    """Finds a route that switches the cluster's gate off. It can override an upstream filter like any other."""
     kept = filter(None, (running(gate, path.final.layers) for gate in gates))
     if not any(is_gate(gate) or not gate.overrides for gate in kept):
         entries = [layer.typed_per_filter_config.get(gates[0].name) for layer in path.final.layers]
@@ -115,7 +115,7 @@ def _add_second_gate(cluster: Cluster) -> None:
 
 
 def _from_older_fields(cluster: Cluster) -> Json:
-    """Envoy ignores a cluster's older protocol fields once it has these options, so they move here."""
+    """Moves a cluster's older protocol fields into new HttpOptions. Envoy ignores them once it has those."""
 
     def taken(*members: Field[Any]) -> Json:
         return {member.name: cluster.data.pop(cluster.key_of(member.name)) for member in members if cluster.has(member)}

@@ -40,8 +40,10 @@ def sources(survey: Survey) -> Iterator[Finding]:
         for source in path.settings.envoys_sources:
             if source.kind == "header":
                 yield from _header(survey, path, source.names[0])
+            elif source.kind == "metadata":
+                yield from _metadata(path, source)
             else:
-                yield from (_metadata if source.kind == "metadata" else _attribute)(path, source)
+                yield from _attribute(path, source)
             for earlier in path.before:
                 if earlier.config.anywhere("extract_only_without_validation"):
                     yield UNVERIFIED_IDENTITY.at(earlier.declared)
@@ -158,7 +160,7 @@ def namespaces(survey: Survey) -> Iterator[Finding]:
 
 
 def _origins(path: RoutePath) -> set[object]:
-    """The issuers of one `token` setting count as one, since their grants say which tenants they are meant to share."""
+    """Who can name a tenant on this path. The issuers of one `token` setting count as one, by their grants."""
     source = path.settings.tenant
     if isinstance(source, Tokens):
         providers = [provider for earlier in path.before for provider in JwtAuthn.of(earlier.config).providers.values()]

@@ -65,7 +65,7 @@ def is_rewritten(route: Route) -> bool:
 
 
 def taken_off(route: Route) -> str | None:
-    """None if the rewrite does anything else."""
+    """The prefix that the route's rewrite takes off, or None if it does anything else."""
     action, candidates = route.route, []
     if action.prefix_rewrite and route.match.start.endswith(action.prefix_rewrite):
         candidates = [route.match.start.removesuffix(action.prefix_rewrite)]

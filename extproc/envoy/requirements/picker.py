@@ -74,7 +74,7 @@ def lets_requests_choose(cluster: Cluster) -> bool:
 
 
 def _has_other_writers(path: RoutePath, header: str) -> bool:
-    """Without the header, the cluster takes the connection's original address, if a listener filter restores that."""
+    """Whether anything but the picker can choose the address: by the header, or by a connection's original one."""
     early = (extension.typed_config for extension in path.manager.early_header_mutation_extensions)
     written = [name for config in early for name in effects.of(config, effects.EARLY_MUTATIONS).sets]
     for _, config in (pair for running in path.filters for pair in running.configs):

@@ -65,7 +65,7 @@ _OLD_EXPRESSIONS = [
 
 
 def old_limit(survey: Survey) -> Iterator[Finding]:
-    """A limit that counts by anything else, or has further buckets, is the operator's own."""
+    """Finds the limit of saltgate 0.2.0. One that counts by anything else, or has more buckets, is the operator's."""
     for earlier in (earlier for path in survey.guarded for earlier in path.before):
         old = LocalRateLimit.of(earlier.declared.typed_config)
         expressions = [" ".join(str(text).split()) for text in old.anywhere("text")]
@@ -75,7 +75,7 @@ def old_limit(survey: Survey) -> Iterator[Finding]:
 
 
 def _renew(old: LocalRateLimit) -> str:
-    """Numbers that the operator has changed stay."""
+    """Turns the limit into today's. Numbers that the operator has changed stay."""
     old.rate_limits = [entry.data for entry in _SHIELD.rate_limits]
     (descriptor,) = old.descriptors
     descriptor.entries = [entry.data for entry in _SHIELD.descriptors[0].entries]

@@ -72,8 +72,8 @@ def other_paths(survey: Survey) -> Iterator[Finding]:
     judged = {part.place for path in survey.guarded for part in (path.listener, path.chain)}
     unknown = "check doesn't know whether this lets a client choose the cluster."
     for listener, chain, network_filter in survey.config.network_filters():
-        for declared in listener.listener_filters if listener.place not in judged else ():
-            if effects.of(declared.typed_config, effects.LISTENER).is_unknown:
+        for declared in listener.listener_filters:
+            if listener.place not in judged and effects.of(declared.typed_config, effects.LISTENER).is_unknown:
                 yield UNKNOWN_PATH.at(declared, unknown)
         config = network_filter.typed_config
         if manager := Manager.of(config):
@@ -149,7 +149,7 @@ def _is_used(survey: Survey, cluster: Cluster) -> bool:
 
 
 def _may_be_one(one: Server, other: Server) -> bool:
-    """A DNS search list makes vllm and vllm.llm.svc one host."""
+    """Whether two servers may be the same. A DNS search list makes vllm and vllm.llm.svc one host."""
     short, long = sorted((one[0], other[0]), key=len)
     return one[1] == other[1] != 0 and long.startswith(f"{short}.")
 

@@ -23,7 +23,7 @@ def read(entries: Items[HeaderValue]) -> dict[str, str]:
 
 
 def write(entries: Items[HeaderValue], texts: Texts) -> None:
-    """A new one goes to its place in the order of SETTINGS, so that it doesn't matter which was written first."""
+    """Writes these settings. A new one takes its place in the order of SETTINGS, whichever was written first."""
     keys, order = [entry.key.lower() for entry in entries], [PREFIX + name for name in SETTINGS]
     for entry in entries:
         if (text := texts.get(entry.key.lower().removeprefix(PREFIX))) is not None and entry.value != text:

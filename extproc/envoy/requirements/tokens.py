@@ -47,7 +47,7 @@ def verification(survey: Survey) -> Iterator[Finding]:
 
 
 def _verifier(config: Extension) -> JwtAuthn:
-    """It is absent if the filter is another."""
+    """The filter as jwt_authn, also inside a matcher. The view is absent if it is another filter."""
     wrapper = WithMatcher.of(config)
     return _verifier(wrapper.extension_config.typed_config) if wrapper else JwtAuthn.of(config)
 

@@ -27,7 +27,7 @@ _WHY_FIELDS = ("details", "upload_ms", "gateway_ms", "first_byte_ms", "attempts"
 
 
 def count_tokens(survey: Survey, scrape_address: Address | None) -> None:
-    """With an address, a listener there serves the counts, and nothing else of Envoy's admin interface."""
+    """Adds the script and the loggers that count. With an address, a listener there serves the counts alone."""
     blocks = yaml.safe_load(shipped.read("usage.yaml"))
     script = {"name": FILTER, "typed_config": Lua.new(default_source_code={"inline_string": shipped.USAGE_SCRIPT})}
     for manager in _managers(survey):
@@ -50,7 +50,7 @@ def count_tokens(survey: Survey, scrape_address: Address | None) -> None:
 
 
 def _set_loggers(manager: Manager, loggers: list[Json]) -> None:
-    """Ours are known by their statistics' prefix, because an operator's own stats logger may have the same name."""
+    """Replaces our loggers. They are known by their prefix, because an operator's own may have the same name."""
     for log in manager.access_log:
         if get(log.data, "typed_config", "stats_scope", "prefix") == _PREFIX and log.data not in loggers:
             manager.access_log.discard(log)

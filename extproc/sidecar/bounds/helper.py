@@ -26,7 +26,7 @@ class Helper:
         self._process: Process | None = None
 
     async def run(self, job: list[Any]) -> Rewritten:
-        """`job` is its CPU seconds and rewrite's arguments. If the caller gives up, this still ends with it."""
+        """Runs a job: its CPU seconds, and the arguments of `rewrite`. If cancelled, it still waits for the end."""
         running = asyncio.get_running_loop().run_in_executor(self._thread, self._exchange, job)
         try:
             return await asyncio.shield(running)
