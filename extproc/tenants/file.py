@@ -43,14 +43,10 @@ class _Mistake(Exception):
 
 
 class _Loader(yaml.CSafeLoader):
-    """CSafeLoader, with fewer calls from C into Python for each node."""
-
-    # These hooks serve path resolvers, and we have none. `"".format` is a C function that ignores its arguments.
-    descend_resolver = ascend_resolver = staticmethod("".format)  # type: ignore[assignment]
+    """CSafeLoader that remembers the tag of each text, since most nodes repeat a field's name."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
-        # Most nodes repeat a field's name, so their tags are remembered.
         self.resolve = lru_cache(yaml.resolver.Resolver().resolve)  # type: ignore[method-assign]
 
 
