@@ -151,49 +151,69 @@ static_resources:
                   # A shield for the sidecar, which must read a request before it knows whose it is. It is no quota: for
                   # that, give a tenant a `rate`. Envoy can't tell which header holds the real key, so each one that may is
                   # counted, as the sidecar reads it. A value of under 16 characters is taken for a placeholder, such as
-                  # EMPTY, which many tenants send. An expression that finds nothing counts nothing.
+                  # EMPTY, which many tenants send. Expressions are slow, so a matcher stands before each.
                   - name: saltgate.rate_limit
                     typed_config:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.local_ratelimit.v3.LocalRateLimit
                       stat_prefix: credential
                       descriptors:  # EDIT if you have many workers: a burst of 6,000 requests, and then 200 a second
-                        - entries: [{key: credential}]
+                        - entries: [{key: header_match, value: any}, {key: credential}]
                           token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}
                       max_dynamic_descriptors: 1000
                       rate_limits:
-                        - actions:
+                        - actions:  # the usual spelling, which needs no expression
+                            - header_value_match:
+                                descriptor_value: any
+                                headers:
+                                  - {name: authorization, string_match: &usual {safe_regex: {regex: 'Bearer [!-~]{16,}'}}}
+                            - request_headers: {header_name: authorization, descriptor_key: credential}
+                        - actions:  # any other, such as with more spaces
+                            - header_value_match:
+                                descriptor_value: any
+                                headers:
+                                  - {name: authorization, string_match: *usual, invert_match: true}
+                                  - {name: authorization, string_match: &bearer {safe_regex: {regex: '(?i:bearer) \s*[!-~]{16,}\s*'}}}
                             - extension:
                                 name: authorization
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                   descriptor_key: credential
-                                  text: re.extract(request.headers['authorization'], r'^(?i:bearer) \s*([!-~]{16,})\s*$', r'\1')
+                                  text: re.extract(request.headers['authorization'], r'\s([!-~]+)', r'Bearer \1')
                         - actions:
+                            - header_value_match:
+                                descriptor_value: any
+                                headers:
+                                  - {name: x-api-key, string_match: &key {safe_regex: {regex: '[!-~]{16,}'}}}
                             - extension:
                                 name: x-api-key
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                   descriptor_key: credential
-                                  text: re.extract(request.headers['x-api-key'], '^[!-~]{16,}$', r'\0')
+                                  text: re.extract(request.headers['x-api-key'], '.+', r'Bearer \0')
                         - actions:
+                            - header_value_match:
+                                descriptor_value: any
+                                headers:
+                                  - {name: api-key, string_match: *key}
                             - extension:
                                 name: api-key
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                   descriptor_key: credential
-                                  text: re.extract(request.headers['api-key'], '^[!-~]{16,}$', r'\0')
-                        - actions:
+                                  text: re.extract(request.headers['api-key'], '.+', r'Bearer \0')
+                        - actions:  # a request without a key counts by its certificate, or else by its connection
+                            - header_value_match:
+                                descriptor_value: any
+                                headers:
+                                  - {name: authorization, string_match: *bearer, invert_match: true, treat_missing_header_as_empty: true}
+                                  - {name: x-api-key, string_match: *key, invert_match: true, treat_missing_header_as_empty: true}
+                                  - {name: api-key, string_match: *key, invert_match: true, treat_missing_header_as_empty: true}
                             - extension:
-                                name: keyless  # by its certificate, or else by its connection.
+                                name: keyless
                                 typed_config:
                                   "@type": type.googleapis.com/envoy.extensions.rate_limit_descriptors.expr.v3.Descriptor
                                   descriptor_key: credential
-                                  text: >-
-                                    'authorization' in request.headers && request.headers['authorization'].matches(r'^(?i:bearer) \s*[!-~]{16,}\s*$')
-                                    || 'x-api-key' in request.headers && request.headers['x-api-key'].matches('^[!-~]{16,}$')
-                                    || 'api-key' in request.headers && request.headers['api-key'].matches('^[!-~]{16,}$')
-                                    ? request.headers['no such header']
-                                    : connection.mtls ? connection.sha256_peer_certificate_digest : source.address
+                                  text: "connection.mtls ? connection.sha256_peer_certificate_digest : source.address"
                       token_bucket: {max_tokens: 6000, tokens_per_fill: 200, fill_interval: 1s}  # Envoy demands one
                       always_consume_default_token_bucket: false
                       filter_enabled: {default_value: {numerator: 100}}

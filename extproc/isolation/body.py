@@ -15,7 +15,6 @@ from extproc.isolation.refusal import Refusal
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _NULL = msgspec.Raw(b"null")
 _QUOTE = ord('"')
-_OPENS_WITH_MEDIA = re.compile(rb'.{0,1024}?"image_url"', re.DOTALL)
 _OPENS_A_BATCH = re.compile(rb'\[\s*["\[{]')
 _DIGIT = re.compile(rb"\d")
 _DIGIT_BLOCK = 1024  # json.loads refuses an integer of over 4,300 digits, which covers a whole block of this size
@@ -169,7 +168,7 @@ def parsed(value: object) -> Any:
 
 def _text_chat(member: msgspec.Raw) -> list[TextMessage] | None:
     """Finds out by types alone whether a chat is all text. That builds none of its strings."""
-    if _OPENS_WITH_MEDIA.match(memoryview(member)):  # this spares a pass over an image that will be parsed anyway
+    if b'"image_url"' in bytes(memoryview(member)[:1024]):  # this spares a pass over an image that will be parsed
         return None
     try:
         messages = _read_messages(member)

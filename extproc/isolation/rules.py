@@ -1,6 +1,7 @@
 """From an admitted request and its body to one Decision. A rule changes the draft, or refuses."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 from extproc.isolation import headers, media, models, parts, responses, salt, sequences
 from extproc.isolation.admission import Admission, check_size
@@ -85,7 +86,12 @@ def _seed_the_name(draft: Draft) -> None:
         return
     # Audit tenants leave the salt out, so that two of them meet on one replica.
     own_salt = "" if draft.admission.identity.policy.audit else draft.salt or ""
-    draft.seed = draft.secret.keyed("affinity", own_salt, str(draft.marker.get("model", "")))
+    draft.seed = _seed_of(draft.secret, own_salt, str(draft.marker.get("model", "")))
+
+
+@lru_cache(4096)
+def _seed_of(secret: Secret, own_salt: str, model: str) -> bytes:
+    return secret.keyed("affinity", own_salt, model)
 
 
 RULES: Sequence[Callable[[Draft], None]] = (

@@ -11,6 +11,7 @@ import hmac
 import re
 import secrets
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Literal
 from urllib.parse import quote
 
@@ -76,7 +77,12 @@ def derive(secret: Secret, deployment: str, scope: Scope, identity: Identity, se
         return None
     if scope is Scope.request:
         return _encode(secrets.token_bytes(32))
-    return _encode(hmac.digest(secret._key, message(deployment, scope, identity, session).encode(), "sha256"))
+    return _salt_of(secret._key, message(deployment, scope, identity, session))
+
+
+@lru_cache(4096)
+def _salt_of(key: bytes, text: str) -> str:
+    return _encode(hmac.digest(key, text.encode(), "sha256"))
 
 
 def _encode(raw: bytes) -> str:

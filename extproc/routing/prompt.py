@@ -1,8 +1,8 @@
 """Reads the beginning of a request's prompt, and cuts it into pieces.
 
-A piece ends at the end of each message. Within a long message, one also ends after 2, 4, 8 KiB and so on. Only the text
-counts, because clients respell the rest from turn to turn. A shape that we don't know gives no pieces, and vLLM judges
-it.
+A piece ends at the end of each message. In the system prompt and the first turn, one also ends after 2, 4, 8 KiB and so
+on. Only the text counts, because clients respell the rest from turn to turn. A shape that we don't know gives no
+pieces, and vLLM judges it.
 """
 
 from collections.abc import Iterator
@@ -14,10 +14,12 @@ from extproc.isolation.body import FIRST_IDS, Body, TextMessage
 
 FIRST_CUT = 2048
 _MOST_PIECES = 32
-_MOST_BYTES = 64 * 1024
+_MOST_OPENING_BYTES = 64 * 1024
 _MOST_HISTORY_BYTES = 12 * 1024  # enough for worked examples after the first turn
 _OPENING_TURN_PIECES = 3
 _BILLING_LINE = "x-anthropic-billing-header"  # Claude Code changes it in each request, and vLLM leaves it out
+
+_Messages = Iterator[tuple[object, object]]
 
 
 class Prompt(Struct):
@@ -41,34 +43,52 @@ class Prompt(Struct):
 def read(body: Body, admission: Admission) -> Prompt:
     if name := _clients_name(body, admission):
         return Prompt([name.encode(errors="replace")], is_clients_name=True)
-    prompt, room, has_begun = Prompt(has_tools=body.is_given("tools")), _MOST_BYTES, False
-    for role, content in _messages(body, admission.endpoint.prompt_fields):
-        if len(prompt.pieces) >= _MOST_PIECES:
-            prompt.is_whole = False
-            break
-        text = _text(content, room + 1)
-        _cut(text[:room], prompt.pieces)
-        room -= len(text)
-        if not has_begun and role in ("system", "developer"):
-            prompt.system_pieces = prompt.opening_pieces = len(prompt.pieces)
-        elif not has_begun:
-            prompt.opening_pieces = len(prompt.pieces)
-            if role == "user":
-                has_begun, room = True, min(room, _MOST_HISTORY_BYTES)
-        if room < 0 or _may_have_more_ids(content):
-            prompt.is_whole = False
-            break
+    prompt = Prompt(has_tools=body.is_given("tools"))
+    messages = _messages(body, admission.endpoint.prompt_fields)
+    _read_opening(messages, prompt)
+    if prompt.is_whole:
+        _read_history(messages, prompt)
     return prompt
 
 
 def _clients_name(body: Body, admission: Admission) -> str | None:
-    def field(name: str) -> object:
-        return None if name in admission.settings.drop else body.get(name)
-
-    for name in (field("prompt_cache_key"), admission.conversation, field("session_id")):
+    dropped = admission.settings.drop
+    cache_key = None if "prompt_cache_key" in dropped else body.get("prompt_cache_key")
+    session_id = None if "session_id" in dropped else body.get("session_id")
+    for name in (cache_key, admission.conversation, session_id):
         if isinstance(name, str) and name:
             return name
     return None
+
+
+def _read_opening(messages: _Messages, prompt: Prompt) -> None:
+    """Reads up to the end of the first user turn."""
+    room = _MOST_OPENING_BYTES
+    for role, content in messages:
+        text = _text(content, room + 1)
+        _cut(text[:room], prompt.pieces)
+        room -= len(text)
+        prompt.opening_pieces = len(prompt.pieces)
+        if role in ("system", "developer"):
+            prompt.system_pieces = len(prompt.pieces)
+        if room < 0 or len(prompt.pieces) > _MOST_PIECES or _may_have_more_ids(content):
+            prompt.is_whole = False
+        if role == "user" or not prompt.is_whole:
+            return
+
+
+def _read_history(messages: _Messages, prompt: Prompt) -> None:
+    """Reads the turns after the first, each as one piece."""
+    room = _MOST_HISTORY_BYTES
+    for _, content in messages:
+        if room <= 0 or len(prompt.pieces) >= _MOST_PIECES:
+            prompt.is_whole = False
+            return
+        text = _text(content, room + 1)
+        if text:
+            prompt.pieces.append(text[:room])
+        room -= len(text)
+    prompt.is_whole = room >= 0
 
 
 def _cut(text: bytes, pieces: list[bytes]) -> None:
@@ -78,7 +98,7 @@ def _cut(text: bytes, pieces: list[bytes]) -> None:
         start, end = end, 2 * end
 
 
-def _messages(body: Body, fields: tuple[str, ...]) -> Iterator[tuple[object, object]]:
+def _messages(body: Body, fields: tuple[str, ...]) -> _Messages:
     """Yields the role and the content of each message. A prompt that is no chat counts as one user turn."""
     for name in ("system", "instructions"):
         if name in body:

@@ -1,6 +1,7 @@
 """Translates between Envoy's messages and our values."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import cast
 
 from extproc.isolation.decision import Answer, Decision
@@ -42,19 +43,34 @@ def read_body(data: bytes) -> bytes:
 
 def decision_reply(decision: Decision, conversation: str | None, engine_key: str | None) -> bytes:
     """The new body, the header changes and the marker go in one message, so Envoy gets all of them or none."""
+    has_body = decision.body is not None
+    headers, marker = tuple(decision.set_headers.items()), tuple(decision.marker.items())
+    reply = wire.ProcessingResponse.FromString(_callers_part(has_body, headers, marker, engine_key))
+    response = (reply.request_body if has_body else reply.request_headers).response
+    response.header_mutation.remove_headers.extend(decision.remove_headers)
+    own_headers = {AFFINITY: conversation} if conversation else {}
+    if decision.body is not None:
+        own_headers["content-length"] = str(len(decision.body))
+        response.body_mutation.body = decision.body
+    _set(response.header_mutation, own_headers)
+    return reply.SerializeToString()
+
+
+@lru_cache(1024)
+def _callers_part(
+    has_body: bool,
+    headers: tuple[tuple[str, str], ...],
+    marker: tuple[tuple[str, str | bool], ...],
+    engine_key: str | None,
+) -> bytes:
+    """The part of a reply that is the same in a caller's next request. To parse it is quicker than to build it."""
     reply = wire.ProcessingResponse()
-    response = (reply.request_headers if decision.body is None else reply.request_body).response
-    mutation = response.header_mutation
-    mutation.remove_headers.extend(decision.remove_headers)
-    _set(mutation, decision.set_headers)
-    if conversation:
-        _set(mutation, {AFFINITY: conversation})
+    mutation = (reply.request_body if has_body else reply.request_headers).response.header_mutation
+    mutation.SetInParent()
+    _set(mutation, dict(headers))
     if engine_key:
         _set(mutation, {"authorization": f"Bearer {engine_key}"})
-    _mark(reply, decision.marker)
-    if decision.body is not None:
-        _set(mutation, {"content-length": str(len(decision.body))})
-        response.body_mutation.body = decision.body
+    _mark(reply, dict(marker))
     return reply.SerializeToString()
 
 

@@ -84,8 +84,8 @@ def serve(config: Config, clusters: Sequence[Sequence[Upstream]]) -> None:
         threading.Thread(target=file.follow, daemon=True).start()
     for keeper in keepers:
         keeper.start()
-    while any(keeper.is_alive() for keeper in keepers):
-        time.sleep(_ASK_SECONDS / 2)
+    while alive := [keeper for keeper in keepers if keeper.is_alive()]:
+        alive[0].join(timeout=1)
         if any(keeper.problem for keeper in keepers):
             stop(signal.SIGINT)
     if problem := next((keeper.problem for keeper in keepers if keeper.problem), None):
@@ -123,7 +123,7 @@ class Keeper(threading.Thread):
             worker, self.delivered, self._delivered_catalog = self._start_worker(), None, None
             try:
                 while True:
-                    self._give_orders(worker)
+                    self._update(worker)
                     time.sleep(_ASK_SECONDS)
             except Problem as problem:
                 self.problem = problem
@@ -138,7 +138,7 @@ class Keeper(threading.Thread):
                 log.log("error", "worker_replaced", status=status, cause=cause)
                 time.sleep(max(next_start - time.monotonic(), 0))  # one that dies at once must not spin
 
-    def _give_orders(self, worker: Process) -> None:
+    def _update(self, worker: Process) -> None:
         snapshot, catalog = self._sources.tenants.snapshot, self._sources.models.catalog
         update = WorkerUpdate(
             self._sources.secret.secret,

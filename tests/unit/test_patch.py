@@ -242,7 +242,7 @@ def test_what_the_operator_changed_in_our_old_check_and_limit_stays():
     limit_of(config)["descriptors"][0]["token_bucket"] = bucket
     config.cluster("vllm")["health_checks"][0]["http_health_check"].update(host="llm", path="/root/v1/completions")
     after = after_patch(config)
-    assert limit_of(after)["descriptors"] == [{"entries": [{"key": "credential"}], "token_bucket": bucket}]
+    assert limit_of(after)["descriptors"] == [limit_of(start())["descriptors"][0] | {"token_bucket": bucket}]
     request = after.cluster("vllm")["health_checks"][0]["http_health_check"]
     assert (request["host"], request["path"], "send" in request) == ("llm", "/root/health", False)
 

@@ -5,6 +5,7 @@ too long. That body then goes to a helper, as does one that is too large to try.
 """
 
 import asyncio
+from contextlib import nullcontext
 from time import perf_counter
 
 from extproc.isolation.admission import MAX_BODY_BYTES, Admission
@@ -19,6 +20,7 @@ from extproc.sidecar.rewrite import Rewritten, rewrite, rewrite_as
 _MIB = 2**20
 _TRIVIAL_BYTES = 4096  # the worst body of this size costs about as much as its gRPC call, so it needs no turn
 _TRIVIAL_SECONDS = 0.002  # a job of this length needs no pause after it
+_SHORT_BYTES = 32 * 1024  # the worst body of this size is done long before the alarm, which takes system calls to set
 _LOOP_SECONDS = 0.03
 _CPU_SECONDS = ((2 * _MIB, 1), (8 * _MIB, 2), (MAX_BODY_BYTES, 3))
 """How long a helper may work on a body of up to this size. It is also the job's cost in their queue."""
@@ -58,7 +60,7 @@ class Scheduler:
         """Rewrites the body here, or gives None to leave it to a helper."""
         started = perf_counter()
         try:
-            with self._alarm:
+            with self._alarm if len(content) > _SHORT_BYTES else nullcontext():
                 check_complexity(content)
                 return rewrite_as(LazyBody, content, admission, secret)
         except (Unusual, TooSlow):
