@@ -91,7 +91,7 @@ def crowding(engine: str) -> None:
     crowds = {
         "110,000 top-level keys": (b"{%s}" % b",".join(b'"%x":0' % number for number in range(110_000)), 32),
         "30 KB of empty objects and a NaN": (b'{"a":NaN,"messages":[%s{}]}' % (b"{}," * 10_000), 200),
-        "1 MB of parts with uuids": (images(12_000, 0, uuids=True), 32),
+        "60,000 tiny images": (b'{"messages":[%s{}]}' % (b'{"image_pil":[]},' * 60_000), 32),
         "1 KB chat": (chat(1000), 200),
     }
     with Rig() as rig:

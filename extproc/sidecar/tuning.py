@@ -28,8 +28,13 @@ def apply() -> None:
         os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.mmap_threshold=2097152")
 
 
+def trim() -> None:
+    """Gives freed memory back to the system, from another thread."""
+    if _is_glibc:
+        asyncio.get_running_loop().run_in_executor(None, _libc.malloc_trim, 0)
+
+
 async def keep_trimming() -> None:
-    """Gives freed memory back to the system every few seconds, from another thread."""
-    while _is_glibc:
+    while True:
         await asyncio.sleep(5)
-        await asyncio.to_thread(_libc.malloc_trim, 0)
+        trim()

@@ -7,10 +7,12 @@ too long. That body then goes to a helper, as does one that is too large to try.
 import asyncio
 from contextlib import nullcontext
 from time import perf_counter
+from typing import Any
 
 from extproc.isolation.admission import MAX_BODY_BYTES, Admission
 from extproc.isolation.body import LazyBody, Unusual
 from extproc.isolation.salt import Secret
+from extproc.sidecar import tuning
 from extproc.sidecar.bounds.alarm import Alarm, TooSlow
 from extproc.sidecar.bounds.complexity import check_complexity, has_few
 from extproc.sidecar.bounds.helper import Helper
@@ -49,10 +51,16 @@ class Scheduler:
         job = [cpu_seconds, content, admission, secret]
         del content  # once it is sent, the helper's copy is enough
         turn = await self._helper_queue.wait(self._helper_queue.join(tenant, cpu_seconds), ask_for_time)
+        return await self._in_a_helper(turn, job)
+
+    async def _in_a_helper(self, turn: Turn, job: list[Any]) -> Rewritten:
         helper = self._idle.pop()
+        # A slow job is one that needs much memory, so the worker gives back what it has spare.
+        timer = asyncio.get_running_loop().call_later(0.15, tuning.trim)
         try:
             return await helper.run(job)
         finally:
+            timer.cancel()
             self._idle.append(helper)
             self._helper_queue.end(turn)
 
