@@ -14,7 +14,7 @@ from typing import Any
 
 from saltgate_vllm.hooks import CannotStart, relying_on
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 _is_registered = False
 
 
