@@ -63,7 +63,7 @@ def test_the_generated_module_is_current(tmp_path):
 def test_a_body_reply_of_any_size_reads_back_whole(size):
     body = b"x" * size
     decision = Decision(body, {}, (), {"admitted": True, "tenant": "acme", "scope": "none"}, ())
-    reply = wire.ProcessingResponse.FromString(decision_reply(decision, None))
+    reply = wire.ProcessingResponse.FromString(decision_reply(decision, None, None))
     assert reply.request_body.response.body_mutation.body == body
     assert [each.header.raw_value for each in reply.request_body.response.header_mutation.set_headers] == [b"%d" % size]
     assert dict(reply.dynamic_metadata["saltgate"].items()) == {"admitted": True, "tenant": "acme", "scope": "none"}
