@@ -80,7 +80,7 @@ def derive(secret: Secret, deployment: str, scope: Scope, identity: Identity, se
     return _salt_of(secret._key, message(deployment, scope, identity, session))
 
 
-@lru_cache(4096)
+@lru_cache(128)  # few, since a user's id can be as long as a header
 def _salt_of(key: bytes, text: str) -> str:
     return _encode(hmac.digest(key, text.encode(), "sha256"))
 

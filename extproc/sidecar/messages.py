@@ -56,7 +56,7 @@ def decision_reply(decision: Decision, conversation: str | None, engine_key: str
     return reply.SerializeToString()
 
 
-@lru_cache(1024)
+@lru_cache(128)  # few, since a user's id can be as long as a header
 def _callers_part(
     has_body: bool,
     headers: tuple[tuple[str, str], ...],
