@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from extproc.isolation import rules
 from extproc.isolation.body import LazyBody
+from extproc.isolation.identity import Policy, Tenants
 from extproc.isolation.refusal import Refusal
 from tests.unit.agreement import ADMISSIONS, took_fast_path
 from tests.unit.bodies import FAST, FOR_THE_REFERENCE, NOT_JSON, bodies, documents, encoded, scalars, spelled
-from tests.unit.rules import SECRET, admission, decide
+from tests.unit.rules import SECRET, TENANTS, admission, decide
 from tests.unit.test_body import expected
 
 admissions = st.sampled_from(ADMISSIONS)
@@ -45,20 +46,21 @@ def test_the_fast_path_passes_nothing_that_vllm_could_not_parse(content):
 
 
 TEXT = {"type": "text", "text": "a"}
-EXTRAS = st.dictionaries(
-    st.sampled_from(["type", "text", "uuid", "image_url", "content", "output", "cache_control", "tool_calls"]),
-    st.sampled_from(["input_text", "adapter", "data:,a", None, [{"uuid": "u"}], [["text"]], {"uuid": "u"}]),
-    max_size=1,
+ONE_MODEL = admission(known=Tenants({"acme": Policy(models=("m",))}, TENANTS.keys))
+
+
+@pytest.mark.parametrize(
+    "name", ["type", "text", "uuid", "image_url", "content", "output", "cache_control", "tool_calls"]
 )
-PARTS = st.lists(EXTRAS.map(TEXT.__or__), max_size=2)
-MESSAGES = st.builds(lambda content, more: {"role": "user", "content": content} | more, scalars | PARTS, EXTRAS)
-
-
-@settings(max_examples=600)
-@given(st.lists(MESSAGES, max_size=2).flatmap(lambda messages: spelled({"messages": messages})), admissions)
-def test_chats_that_are_text_or_nearly_so_agree_too(text, admitted):
-    with patch("secrets.token_hex", return_value="the same"):  # the uuid of a URL is random
-        assert took_fast_path(text.encode(), admitted)
+@pytest.mark.parametrize(
+    "value", ["input_text", "adapter", "data:,a", None, [{"uuid": "u"}], [["text"]], {"uuid": "u"}]
+)
+def test_a_text_chat_with_one_more_field_in_a_part_or_a_message_agrees_too(name, value):
+    first, more = {"role": "user", "content": "x" * 2000}, {name: value}
+    for message in ({"role": "user", "content": [TEXT | more]}, {"role": "user", "content": [TEXT]} | more):
+        content = json.dumps({"model": "m", "messages": [first, message]}).encode()
+        with patch("secrets.token_hex", return_value="the same"):  # the uuid of a URL is random
+            assert all(took_fast_path(content, admitted) for admitted in (*ADMISSIONS, ONE_MODEL))
 
 
 def test_a_chat_of_text_parts_is_never_parsed_whole():
