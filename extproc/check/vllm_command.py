@@ -44,11 +44,11 @@ class Command:
         return [found[2] for word in self.words if (found := _ASSIGNMENT.fullmatch(word)) and found[1] == name]
 
     def values(self, flag: str) -> list[str]:
-        """All of them, where vLLM would take the last: the text may hold several commands."""
+        """Every value of a flag. vLLM would take the last, but the text may hold several commands."""
         return [value for keys, value in self._uses(flag) if not keys]
 
     def objects(self, flag: str) -> list[dict[str, Any]]:
-        """For a flag that takes a JSON object, whole or as in --flag.key VALUE. A blank in its place is left out."""
+        """The JSON objects that a flag gives, whole or as in --flag.key VALUE. A blank in place of one is left out."""
         whole: list[Any] = []
         dotted: dict[str, Any] = {}
         for keys, value in self._uses(flag):
@@ -68,7 +68,10 @@ class Command:
         return [*whole, *([dotted] if dotted else [])]
 
     def _uses(self, flag: str) -> Iterator[tuple[list[str], str]]:
-        """vLLM takes underscores for hyphens, and the start of a flag for the whole."""
+        """Each use of a flag, as its dotted keys and its value.
+
+        vLLM takes underscores for hyphens, and the start of a flag for the whole.
+        """
         for word, following in zip(self.words, (*self.words[1:], ""), strict=True):
             written, equals, value = word.partition("=")
             name, *keys = written.split(".")

@@ -84,7 +84,10 @@ def check(
 
 
 def _configs(content: bytes, name: str) -> list["Config"]:
-    """Those that the content holds, and those that it describes. A finding's line is one that `render` prints."""
+    """The Envoy configs that the content holds or describes.
+
+    A description is rendered first, so a finding's line is one that `render` prints.
+    """
     from extproc.envoy.config import ConfigFile
     from extproc.envoy.gateway import reading
     from extproc.envoy.gateway.render import Host, dump, render

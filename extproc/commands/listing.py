@@ -20,7 +20,7 @@ def print_json(rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def print_columns(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Aligned under their heads on a terminal. For a program there are tabs between them, and no heads."""
+    """Prints a table: aligned under its heads on a terminal, and with tabs and no heads for a program."""
     lines = [["-" if cell is None else str(cell) for cell in row] for row in rows]
     if not sys.stdout.isatty():
         click.echo("".join("\t".join(line) + "\n" for line in lines), nl=False)
@@ -31,7 +31,7 @@ def print_columns(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> Non
 
 
 def say_what_is_new(path: Path, tenant: str, before: Tenants | None) -> None:
-    """A slip in a path or a name makes a new file or tenant, and would otherwise go unseen."""
+    """Says when a command has made a file or a tenant, so that a slip in a path or a name is seen."""
     if before is None:
         click.echo(f"Created the file {path}.", err=True)
     if before is None or tenant not in before.policies:

@@ -92,5 +92,5 @@ def read_config(path: str) -> tuple[bytes, str]:
 
 
 def printable(line: str) -> str:
-    """A name in a config can't start a line of a report, or steer the terminal."""
+    """Escapes control characters, so that a name in a config can't start a line or steer the terminal."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)

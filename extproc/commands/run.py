@@ -142,7 +142,7 @@ def serve(
 
 
 def _described_for_sidecar(path: Path, listen: Address, workers: int) -> "Description":
-    """Envoy's config comes from the same file, so no flag may change what the two must agree on."""
+    """Loads a gateway.yaml, and refuses flags that contradict it, since Envoy's config comes from the same file."""
     from extproc.envoy.gateway.reading import load
 
     description = load(path)

@@ -56,13 +56,16 @@ class Address:
             return probe.connect_ex(self.host if self.port is None else (self.host, self.port)) == 0
 
     def for_workers(self, count: int) -> list["Address"]:
-        """This address for the first; then PATH.1, PATH.2 and so on, or the next ports."""
+        """An address for each worker: this one, and then PATH.1, PATH.2 and so on, or the next ports."""
         if self.port is None:
             return [self, *(Address(f"{self.host}.{index}") for index in range(1, count))]
         return [Address(self.host, self.port + index) for index in range(count)]
 
     def require_free(self, flag: str) -> None:
-        """gRPC would take over a live unix socket in silence, and Envoy would report a busy port in many lines."""
+        """Raises a Problem if the address is in use.
+
+        gRPC would take over a live unix socket in silence, and Envoy would report a busy port in many lines.
+        """
         try:
             if self.port is not None:
                 socket.create_server((self.host, self.port), family=self.family).close()

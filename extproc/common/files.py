@@ -10,7 +10,7 @@ from pathlib import Path
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One writer at a time. The lock is on the folder, because a write replaces the file."""
+    """Keeps other writers out of a folder. The lock isn't on a file, because a write replaces the file."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -20,7 +20,10 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """A new file is for its owner only. An existing one keeps its mode and, where we may set it, its owner."""
+    """Writes a file so that a reader sees all of the old content or all of the new.
+
+    A new file is for its owner only. An existing one keeps its mode and, where we may set it, its owner.
+    """
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as file:
         try:
             file.write(data)

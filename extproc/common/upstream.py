@@ -56,7 +56,7 @@ class Upstream:
         return self.server_name or self.address.host
 
     def client(self, engine_key: str | None, seconds: float) -> httpx.Client:
-        """It follows no redirect and uses no proxy, so vLLM's key goes nowhere else."""
+        """An HTTP client for it. It follows no redirect and uses no proxy, so vLLM's key goes nowhere else."""
         try:
             verify = ssl.create_default_context(cafile=self.ca) if self.ca else False
         except OSError:
@@ -101,7 +101,10 @@ def parse_clusters(texts: Iterable[str], ca: Path | None) -> list[list[Upstream]
 
 
 def parse_replicas(texts: Iterable[str], ca: Path | None) -> list[Upstream]:
-    """Each text holds URLs with spaces between them. The ValueError continues a sentence that starts with the flag."""
+    """The replicas that the texts name, as URLs with spaces between them.
+
+    The ValueError continues a sentence that starts with the flag.
+    """
     replicas: dict[Address, Upstream] = {}
     for url in " ".join(texts).split():
         replica = Upstream.parse(url, ca)

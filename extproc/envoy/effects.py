@@ -134,7 +134,7 @@ def _credential_injector(config: Extension) -> Effects:
 
 
 def _with_matcher(config: Extension) -> Effects:
-    """A matcher that can only skip its filter adds nothing to what that filter does."""
+    """The effects of a filter behind a matcher. A matcher that can only skip its filter adds none of its own."""
     actions = [action for action in config.anywhere("action") if isinstance(action, dict)]
     if not all(str(cel.get(action, "typed_config", "@type")).endswith(_SKIP) for action in actions):
         return ANYTHING

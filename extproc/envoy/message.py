@@ -161,7 +161,7 @@ class Extension(Message):
 
     @property
     def family(self) -> str:
-        """`rbac` for envoy.extensions.filters.http.rbac.v3.RBAC, and so on."""
+        """The extension's short name, such as `rbac` for envoy.extensions.filters.http.rbac.v3.RBAC."""
         parts = self.kind.split(".")
         return parts[-3] if self.kind.startswith("envoy.extensions.") else self.kind
 

@@ -108,7 +108,10 @@ def _changes(config: Config, named: Sequence[str], given: settings.Texts) -> Ite
 
 
 def _require_prefix(survey: Survey, given: str | None) -> None:
-    """Each route's own rewrite decides its prefix, so the flag only says what the operator expects."""
+    """Refuses a --path-prefix that no route serves.
+
+    Each route's own rewrite decides its prefix, so the flag only says what the operator expects.
+    """
     found = {path.settings.path_prefix for path in survey.guarded}
     if given and parse_setting("path-prefix", given) not in found:
         served = ", ".join(sorted(prefix or "/" for prefix in found))

@@ -84,7 +84,7 @@ class Filter:
         return ExtProc.of(self.config)
 
     def holder_of(self, member: Field[Any]) -> ExtProcOptions:
-        """For ext_proc: the message whose field is in force, which is a route's or the filter's own."""
+        """The ext_proc options whose value of this field is in force: a route's, or else the filter's own."""
         for override in reversed(self.overrides):
             if (options := ExtProcPerRoute.of(override).overrides).has(member):
                 return options

@@ -42,9 +42,10 @@ class Catalog(Struct, frozen=True):
 
     @classmethod
     def merge(cls, lists: Sequence[Sequence[Model] | None], adapters: Collection[str] = ()) -> "Catalog":
-        """`lists` has one item for each cluster, which is None until that cluster has answered.
+        """One catalog from the lists of all clusters.
 
-        `adapters` are names that a replica may still serve as adapters, though it no longer says so.
+        `lists` has one item for each cluster, which is None until that cluster has answered. `adapters` are names that
+        a replica may still serve as adapters, though it no longer says so.
         """
         models: dict[str, Model] = {}
         for entries in lists:
@@ -75,7 +76,7 @@ class AllBut(Struct, frozen=True):
 
     @property
     def has_default(self) -> bool:
-        """Any closed name could be the model that vLLM picks for a request that names none."""
+        """Whether a request may name no model. Not if any name is closed, since vLLM might pick that one."""
         return not self.names
 
 
@@ -83,7 +84,10 @@ Access = Only | AllBut
 
 
 def access_of(identity: Identity, tenants: Tenants, catalog: Catalog | None) -> Access:
-    """`catalog` is None in a sidecar without --upstream, which can't tell a base model from an adapter."""
+    """The models that a caller may name.
+
+    `catalog` is None in a sidecar without --upstream, which can't tell a base model from an adapter.
+    """
     if identity.policy.models is not None:
         return Only(identity.policy.models)
     common = tenants.defaults.models

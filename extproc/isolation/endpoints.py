@@ -19,7 +19,7 @@ class RefusedField:
 
 
 def is_on(flag: object) -> bool:
-    """vLLM also reads "true", "on" and 1 as true, so only what is plainly off counts as off."""
+    """Whether a body's flag counts as on. vLLM also reads "true", "on" and 1 as true, so only a plain off is off."""
     return flag not in (None, False)
 
 

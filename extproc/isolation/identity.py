@@ -44,7 +44,7 @@ class Policy(Struct, frozen=True):
 
 
 class Defaults(Struct, frozen=True):
-    """For what a tenant leaves out, and for a tenant that Envoy names and that has no entry."""
+    """The values that a tenant inherits. They also hold for a tenant that Envoy names and that has no entry."""
 
     models: tuple[str, ...] | Literal["all"] | None = None
     """The common models. None stands for vLLM's base models."""
@@ -83,12 +83,15 @@ class Tenants:
 
     @cached_property
     def listed_models(self) -> frozenset[str]:
-        """Those that may be somebody's adapter, also where that tenant has been removed."""
+        """The models that may be somebody's adapter, also where that tenant has been removed."""
         policies = (*self.policies.values(), *self.removed.values())
         return frozenset(name for policy in policies for name in (*(policy.models or ()), *policy.former_models))
 
     def welcomes(self, tenant: str) -> bool:
-        """A token may outlive its tenant, so a removed name is refused even where unlisted tenants are admitted."""
+        """Whether a tenant that Envoy names may be served.
+
+        A token may outlive its tenant, so a removed name is refused even where unlisted tenants are admitted.
+        """
         return tenant in self.policies or (self.defaults.unlisted == "admit" and tenant not in self.removed)
 
 
@@ -222,7 +225,10 @@ def _by_credentials(request: Request, tenants: Tenants, tokens: Tokens | None) -
 
 
 def _with_token(key: Key, token: bytes, request: Request) -> Key:
-    """A key and a token in one request must both be good, and agree. The token names the user if the key doesn't."""
+    """The caller of a request that has both a key and a token.
+
+    Both must be good, and they must agree. The token names the user if the key doesn't.
+    """
     tenant, user = caller_of(token, request)
     keys_user = request.text(key.user_header) if key.user_header else key.user
     if tenant != key.tenant or keys_user not in (None, user):

@@ -15,7 +15,10 @@ _LAST_SECOND = 253_402_300_799  # of the year 9999
 
 
 def answer(request: Request, admission: Admission, catalog: Catalog | None) -> Answer | None:
-    """None leaves the request to vLLM: it is for something else, or we have no list and the caller may see all."""
+    """Our own reply to a request for the list of models, or for one of them.
+
+    None leaves the request to vLLM: it is for something else, or we have no list and the caller may see all.
+    """
     access, wanted = admission.models, admission.path_id
     if admission.endpoint.opened_by != "models":
         return None
@@ -47,7 +50,7 @@ def _visible(access: Access, catalog: Catalog | None) -> list[Model]:
 
 
 def _context_length(model: Model, catalog: Catalog | None) -> int | None:
-    """vLLM gives none for an adapter, which has its base model's."""
+    """A model's context length. vLLM gives none for an adapter, which has its base model's."""
     base = catalog.models.get(model.parent or "") if catalog else None
     return model.max_model_len or (base.max_model_len if base else None)
 

@@ -32,7 +32,10 @@ def no_such_model(access: Access) -> Refusal:
 
 
 def check_part_types(draft: Draft) -> None:
-    """In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says."""
+    """Refuses a content part whose type could name an adapter that is closed to the caller.
+
+    In a chat, vLLM also applies any adapter that has the name of a content part's type, whatever `model` says.
+    """
     if not draft.admission.endpoint.picks_adapter_by_part or draft.body.text_chat("messages"):
         return
     for kind in _part_types(draft.body.get("messages")):

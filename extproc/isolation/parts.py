@@ -48,7 +48,10 @@ def candidates(value: object) -> list[Part]:
 
 
 def media_key(part: Part, has_uuid: bool) -> str | None:
-    """Without a uuid, vLLM goes by the part's type. With one, or without a type, it goes by the keys."""
+    """The key under which vLLM would find this part's media, if it has any.
+
+    Without a uuid, vLLM goes by the part's type. With one, or without a type, it goes by the keys.
+    """
     kind = None if has_uuid else part.get("type")
     if isinstance(kind, str) and (kind := {"input_image": "image_url"}.get(kind, kind)) in MODALITIES:
         return str(kind)

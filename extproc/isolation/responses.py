@@ -48,7 +48,7 @@ def _new_place(draft: Draft) -> str:
 
 
 def _refuse_other_references(draft: Draft) -> None:
-    """OpenAI's API has more ways to name something stored. vLLM follows none yet, and we could check none."""
+    """Refuses OpenAI's other ways to name something stored. vLLM follows none yet, and we could check none."""
     items = value if isinstance(value := draft.body.get("input"), list) else []
     if any(draft.body.get(name) is not None for name in ("conversation", "prompt")) or any(
         isinstance(item, dict) and (item.get("type") == "item_reference" or item.keys() - {"type"} == {"id"})
@@ -59,7 +59,10 @@ def _refuse_other_references(draft: Draft) -> None:
 
 
 def _own_place(draft: Draft, response_id: object) -> str:
-    """A caller owns what is signed for its tenant, and what is signed for its user."""
+    """The place of a stored response, or a 404 unless the caller owns it.
+
+    A caller owns what is signed for its tenant, and what is signed for its user.
+    """
     if isinstance(response_id, str) and (match := _ID.fullmatch(response_id)):
         place, nonce, signature = match.groups()
         owners = (None, draft.admission.identity.user)

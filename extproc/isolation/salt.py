@@ -41,7 +41,7 @@ class Secret:
         return self.keyed("fingerprint").hex()[:12]
 
     def keyed(self, purpose: Purpose, *parts: str) -> bytes:
-        """All that is derived from the secret besides the salt: the purpose, then each part with its length.
+        """An HMAC of the purpose and of each part with its length. All that the secret gives besides the salt uses it.
 
         No purpose starts like another or with "v1|", so no such message equals another's, or a salt's.
         """

@@ -73,7 +73,10 @@ def narrowest(*choices: Scope, has_user: bool) -> Scope:
 
 
 def with_session(scope: Scope, session: str | None) -> Scope:
-    """A session id narrows to session scope. Session scope without one narrows further, never back."""
+    """The scope in force, given the request's session id.
+
+    A session id narrows to session scope. Session scope without one narrows further, never back.
+    """
     if session is not None:
         return max(scope, Scope.session)
     return Scope.request if scope is Scope.session else scope

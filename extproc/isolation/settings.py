@@ -129,7 +129,7 @@ class Settings:
         return [source for source in (self.tenant, self.user) if isinstance(source, Source)]
 
     def sources(self) -> tuple[Source | Tokens | None, Source | None]:
-        """Of the tenant and of the user."""
+        """Where the tenant's id and the user's id come from."""
         if not self.shadow:
             return self.tenant, self.user
         tenant_header, user_header = REHEARSAL_HEADERS

@@ -97,7 +97,7 @@ def _verified(token: bytes, request: Request) -> tuple[Grant, Mapping[str, objec
 
 
 def _mapping(value: object) -> Mapping[str, object]:
-    """Protobuf's Struct passes for a Mapping, but has no `get`."""
+    """A claim as a dict, which is empty if it is no object. Protobuf's Struct passes for one, but has no `get`."""
     return dict(value.items()) if isinstance(value, Mapping) else {}
 
 
@@ -117,7 +117,10 @@ def _ids(claims: Mapping[str, object], path: Sequence[str]) -> list[str]:
 
 
 def _user(grant: Grant, name: str) -> str:
-    """A plain id that looks like a qualified one is qualified too, so that no issuer can name another's user."""
+    """A user's id, qualified by the issuer unless its ids are plain.
+
+    A plain id that looks like a qualified one is qualified too, so that no issuer can name another's user.
+    """
     if grant.plain_users and not name.startswith(_QUALIFIED):
         return name
     return f"{_QUALIFIED}{quote(grant.issuer, safe=':/')} {name}"

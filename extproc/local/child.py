@@ -23,16 +23,17 @@ def _end_with_parent() -> None:
 
 
 def _ignore_sigterm() -> None:
-    """Both settings outlive exec. Envoy and aiohttp install a handler regardless, so only the mask holds them.
+    """Makes this process, and the program that it becomes, ignore SIGTERM.
 
-    Python's multiprocessing clears the mask, so the sidecar goes by the signal being ignored.
+    It takes both settings. Envoy and aiohttp install a handler regardless, so only the mask holds them. Python's
+    multiprocessing clears the mask, so the sidecar goes by the signal being ignored.
     """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
 def free_port() -> int:
-    """It is left in TIME_WAIT, so that the kernel hands it to nobody else before our server binds it."""
+    """An unused port. It is left in TIME_WAIT, so that the kernel gives it to nobody else before we bind it."""
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
         listener.accept()[0].close()
         return int(listener.getsockname()[1])
@@ -97,7 +98,7 @@ class Child:
             self.kill()
 
     def kill(self) -> None:
-        """With all that it has started."""
+        """Kills the program and all that it has started."""
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()

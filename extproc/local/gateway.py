@@ -98,7 +98,7 @@ class Gateway(ExitStack):
         env: Mapping[str, str] | None = None,
         program: Sequence[object] = ("-m", "extproc"),
     ) -> Child:
-        """Each call adds a replica."""
+        """Starts a sidecar and waits for its workers. Each call adds one more."""
         addresses = self.next_sidecar.for_workers(workers)
         flags += ("--listen", addresses[0], "--workers", workers, "--tenants", self.state.tenants)
         flags += ("--secret-file", self.state.secret_file) if self.state.secret_file else ()
@@ -141,7 +141,7 @@ class Gateway(ExitStack):
         self._launch(config, "https", address)
 
     def _follow_certificate(self, address: Address, pair: tuple[Path, Path] | None) -> None:
-        """`pair` is a certificate and its key. Without one, the state folder's CA issues them."""
+        """Chooses Envoy's certificate: that of `pair`, with its key, or else a new one from the state folder's CA."""
         if pair is None:
             name = socket.gethostname() if address.host in _EVERYWHERE else address.host
             pair = (self.state.issue_server_certificate([name]),) * 2
@@ -187,7 +187,10 @@ class Gateway(ExitStack):
             return True
 
     def await_replicas(self, upstreams: Sequence[Upstream], seconds: float = 5, cluster: str = "vllm") -> None:
-        """Envoy is ready as soon as one name resolves. Conversations move until the others have joined."""
+        """Waits until Envoy has found and checked each replica.
+
+        Envoy is ready as soon as one name resolves. Conversations move until the others have joined.
+        """
         lines = [f"::hostname::{upstream.authority}\n" for upstream in upstreams]
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:

@@ -25,7 +25,10 @@ def require_authorities(ca: Path, field: str) -> None:
 
 
 class Certificate:
-    """Envoy notices only renames, but `cp` and certbot renew in other ways. So we watch, and rename `source`."""
+    """A certificate and its key, which Envoy follows through the file `source`.
+
+    Envoy notices only renames, but `cp` and certbot renew in other ways. So we watch, and rename `source`.
+    """
 
     def __init__(self, certificate: Path, key: Path, source: Path) -> None:
         self.pair = (certificate.absolute(), key.absolute())

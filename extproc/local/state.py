@@ -28,7 +28,7 @@ class State:
 
     @property
     def secret_file(self) -> Path | None:
-        """None where the environment holds the secret, which wins."""
+        """The secret's file, or None where the environment holds the secret, which wins."""
         return None if os.environ.get(secret.VARIABLE) else self.secret
 
     def prepare(self) -> None:
@@ -55,13 +55,19 @@ class State:
             raise Problem(f"{self.ca} is damaged, or its key is not in {self.ca_key.name}. {remedy}") from None
 
     def issue_server_certificate(self, hosts: Iterable[str]) -> Path:
-        """One file with the key too, so that gateways which share the folder never read a mixed pair."""
+        """Issues a certificate, and returns its file.
+
+        The file holds the key too, so that gateways which share the folder never read a mixed pair.
+        """
         pair = certs.issue(self.authority(), [*_LOCAL_NAMES, *hosts])
         write_atomically(self.server, pair.certificate_pem + pair.key_pem)
         return self.server
 
     def initialize(self, demo: bool) -> None:
-        """For a deployment that runs Envoy itself. The two keys are made once, so that revoking them lasts."""
+        """Prepares the folder for a deployment that runs Envoy itself.
+
+        The demo's two keys are made only once, so that revoking them lasts.
+        """
         first_start = not self.tenants.exists()
         self.prepare()
         for tenant in DEMO_TENANTS if demo and first_start else ():

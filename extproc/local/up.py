@@ -102,7 +102,7 @@ def _check(options: Options) -> None:
 
 
 def _require_a_replica(upstreams: Sequence[Upstream]) -> None:
-    """Envoy takes the others into service when they come up."""
+    """Raises a Problem if no replica can serve. Envoy takes the others into service when they come up."""
     engine_key = load_engine_key()
     with ThreadPoolExecutor() as pool:
         troubles = list(pool.map(lambda upstream: upstream.trouble(engine_key), upstreams))
@@ -113,7 +113,7 @@ def _require_a_replica(upstreams: Sequence[Upstream]) -> None:
 
 
 def _start(gateway: Gateway, options: Options) -> Description:
-    """Gives the description as it runs."""
+    """Starts all the processes, and returns the description as it runs."""
     demo_keys = {tenant: options.state.demo_key(tenant) for tenant in DEMO_TENANTS} if options.demo else {}
     description = _for_this_host(options.description, gateway)
     sidecar_file = _write_sidecar_file(gateway, description)
@@ -135,7 +135,7 @@ def _for_this_host(description: Description, gateway: Gateway) -> Description:
 
 
 def _numeric(address: Address) -> str:
-    """Envoy binds no names."""
+    """The address with an IP address for its host, since Envoy binds no names."""
     return str(Address(str(socket.getaddrinfo(address.host, None, address.family)[0][4][0]), address.port))
 
 

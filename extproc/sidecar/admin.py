@@ -30,6 +30,6 @@ def start(
         address_family = address.family
 
         def handle_error(self, *_: object) -> None:
-            """A scraper that hangs up must not put a traceback among the JSON lines."""
+            """Stays silent, so that a scraper that hangs up puts no traceback among the JSON lines."""
 
     threading.Thread(target=Server((address.host, address.port or 0), Handler).serve_forever, daemon=True).start()

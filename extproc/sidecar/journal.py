@@ -38,7 +38,10 @@ class Call:
 
     @property
     def tenant_label(self) -> str:
-        """Empty unless the file has it: an identity provider can name tenants without end, and the file can't."""
+        """The tenant for the metrics, or nothing if the file doesn't have it.
+
+        An identity provider can name tenants without end, and the file can't.
+        """
         return self.identity.tenant if self.identity and self.identity.tenant in self.tenants.policies else ""
 
 

@@ -33,7 +33,7 @@ def log_fault(error: BaseException, **details: object) -> None:
 
 
 def die(error: BaseException) -> NoReturn:
-    """For a background task that has failed. A process that lived on without it could keep a revoked key working."""
+    """Ends the process after a background task has failed. Without that task, a revoked key could keep working."""
     try:
         log_fault(error)
         flush()

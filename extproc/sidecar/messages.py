@@ -87,7 +87,7 @@ def answer_reply(answer: Answer, identity: Identity) -> bytes:
 
 
 def _own_reply(status: int, body: bytes, reason: str, identity: Identity | None) -> wire.ProcessingResponse:
-    """Its marker names the caller for the log, and admits nothing."""
+    """A reply in vLLM's place. Its marker names the caller for the log, and admits nothing."""
     reply = wire.ProcessingResponse()
     response = reply.immediate_response
     response.status.code, response.body, response.details = status, body, f"saltgate_{reason}"

@@ -53,7 +53,10 @@ class Metrics:
 
 @dataclass(frozen=True)
 class StateMetrics(Collector):
-    """Worked out at each scrape, so that they are true even if reloading is stuck."""
+    """The metrics on the secret, the tenants and the models.
+
+    They are worked out at each scrape, so that they are true even if reloading is stuck.
+    """
 
     secret: SecretFile
     tenants: TenantsFile

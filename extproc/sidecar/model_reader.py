@@ -27,7 +27,7 @@ class _List(msgspec.Struct):
 
 
 class _Unreadable(Exception):
-    """Its text quotes nothing of the reply."""
+    """A list of models could not be read. Its text quotes nothing of the reply."""
 
 
 class ModelReader:
@@ -93,7 +93,7 @@ class ModelReader:
 
 
 def _without_times(models: list[Model]) -> list[Model]:
-    """vLLM stamps each entry with the time of the request."""
+    """The models without `created`, which vLLM sets to the time of the request."""
     return [msgspec.structs.replace(model, created=0) for model in models]
 
 

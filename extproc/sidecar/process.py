@@ -15,9 +15,9 @@ _SPAWN = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
 
 
 class Process:
-    """ProcessPoolExecutor can't end one job, and would copy a large body several times under the interpreter's lock.
+    """A child process that we talk to in pickles, which stream straight through a socket.
 
-    Here pickle streams it straight through a socket.
+    ProcessPoolExecutor can't end one job, and would copy a large body several times under the interpreter's lock.
     """
 
     def __init__(self, main: str, *arguments: object) -> None:
@@ -84,7 +84,7 @@ def _start(main: str, connection: socket.socket, *arguments: object) -> None:
 
 
 def _end_with_parent() -> None:
-    """Also where the parent is killed outright."""
+    """Ends this process when its parent has ended, also where that was killed outright."""
     if parent := multiprocessing.parent_process():
         parent.join()
         os._exit(1)

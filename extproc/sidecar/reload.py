@@ -87,7 +87,7 @@ class SecretFile(FollowedFile):
 
 
 class TenantsFile(FollowedFile):
-    """`snapshot` is the last good version, pickled for the workers."""
+    """The tenants file, which is followed. `snapshot` is its last good version, pickled for the workers."""
 
     def __init__(self, path: Path | None, on_failure: Callable[[], None], knows_base_models: bool = True) -> None:
         """Without a `path` it follows the file that the commands edit by default, which may come into being later."""
@@ -118,9 +118,10 @@ class TenantsFile(FollowedFile):
 
 
 def _read_at_rest(path: Path) -> bytes | None:
-    """Half a file can be valid and lack a tenant's scope, so it must lie still for a moment.
+    """A file's content, or None while it is being written.
 
-    That is asked of the file that we opened, and not of its name, to which newer ones may be renamed without a pause.
+    Half a file can be valid and lack a tenant's scope, so it must lie still for a moment. That is asked of the file
+    that we opened, and not of its name, to which newer ones may be renamed without a pause.
     """
     with path.open("rb") as file:
         before = os.fstat(file.fileno())

@@ -28,7 +28,10 @@ def rewrite(content: bytes, admission: Admission, secret: Secret) -> Rewritten:
 
 
 def rewrite_as(parser: type[Body], content: bytes, admission: Admission, secret: Secret) -> Rewritten:
-    """Routing reads the body before the rules, so it sees media as they were sent and can undo no rule."""
+    """Parses a body, applies the rules, and reads what names its conversation.
+
+    Routing reads the body before the rules, so it sees media as they were sent and can undo no rule.
+    """
     body = parser(content)
     can_hit = admission.scope not in (None, Scope.request)
     prompt = prompts.read(body, admission) if can_hit else prompts.Prompt()

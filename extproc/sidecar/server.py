@@ -99,7 +99,7 @@ class Worker:
         return self.tally.hand_over()
 
     async def _report_health(self) -> None:
-        """A worker whose snapshot has expired refuses every request. This lets Envoy turn to another sidecar."""
+        """Fails Envoy's health check while the snapshot is expired, so that Envoy turns to another sidecar."""
         was_current, statuses = True, health_pb2.HealthCheckResponse
         while True:
             await asyncio.sleep(_HEALTH_SECONDS)
@@ -130,7 +130,7 @@ class Worker:
         await server.start()
 
     async def _drain(self) -> None:
-        """Envoy can't retry a call that has had its first reply, so those must finish before the server stops."""
+        """Fails the health check, and waits for the open calls. Envoy can't retry one that has had its first reply."""
         log("info", "draining", calls=len(self.calls))
         await self._checks.enter_graceful_shutdown()
         await asyncio.sleep(_NOTICE_SECONDS)

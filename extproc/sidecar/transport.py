@@ -75,7 +75,7 @@ class _FileSnapshot:
 
 
 class MutualTls:
-    """gRPC asks before each handshake whether the files have changed."""
+    """The server's credentials for mutual TLS. gRPC asks before each handshake whether the files have changed."""
 
     def __init__(self, files: TlsFiles) -> None:
         self._paths = {"--tls-cert": files.cert, "--tls-key": files.key, "--tls-client-ca": files.client_ca}

@@ -12,7 +12,10 @@ _is_glibc = hasattr(_libc, "malloc_trim")
 
 
 def apply() -> None:
-    """Call it before gRPC starts its threads, which inherit the scheduling policy."""
+    """Tunes this process's scheduling and its allocator.
+
+    Call it before gRPC starts its threads, which inherit the scheduling policy.
+    """
     if sys.platform == "linux":
         # A request hops between gRPC's threads many times. Under this policy a woken thread lets the running one
         # finish its work, which spares context switches.

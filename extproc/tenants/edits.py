@@ -67,7 +67,7 @@ def unknown(path: Path, tenant: str) -> Problem:
 
 
 def set_policy(path: Path, tenant: str, may_add: bool = True, **fields: Any) -> Tenants | None:
-    """`fields` are those of Policy. With `may_add` it adds the tenant, and makes the file, if need be."""
+    """Sets fields of a tenant's Policy. With `may_add` it adds the tenant, and makes the file, if need be."""
 
     def edit(data: Data, before: Tenants) -> Tenants:
         if tenant not in before.policies and not may_add:
@@ -79,7 +79,7 @@ def set_policy(path: Path, tenant: str, may_add: bool = True, **fields: Any) -> 
 
 
 def set_defaults(path: Path, **fields: Any) -> Tenants | None:
-    """`fields` are those of Defaults."""
+    """Sets fields of the Defaults."""
 
     def edit(data: Data, before: Tenants) -> Tenants:
         _put(inside(data, "defaults"), fields)
@@ -90,7 +90,7 @@ def set_defaults(path: Path, **fields: Any) -> Tenants | None:
 
 
 def add_audit_tenant(path: Path, tenant: str) -> None:
-    """A tenant that exists stays as it is."""
+    """Adds an audit tenant. A tenant that exists stays as it is."""
 
     def edit(data: Data, before: Tenants) -> Tenants:
         return before if tenant in before.policies else with_policy(data, before, tenant, {"audit": True})

@@ -52,7 +52,7 @@ class _Loader(yaml.CSafeLoader):
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """For as long as a node tree lives. The garbage collector would search its millions of objects again and again."""
+    """Pauses the garbage collector, which would search a node tree's millions of objects again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -82,7 +82,7 @@ def decode(content: bytes, path: Path) -> SavedText:
 
 
 def shown(name: str) -> str:
-    """For a message. Only a short name is quoted: a long one may be a pasted key."""
+    """A name for a message. Only a short one is quoted: a long one may be a pasted key."""
     return repr(name) if len(name) <= _SHOWN_CHARACTERS else "(a long name)"
 
 
@@ -262,7 +262,10 @@ def check_model(text: str) -> str:
 
 
 def one_line(text: str) -> str | None:
-    """A label decides nothing, so no odd one may keep a file, and the revocations in it, from loading."""
+    """A label as one printable line.
+
+    A label decides nothing, so no odd one may keep a file, and the revocations in it, from loading.
+    """
     return "".join(filter(str.isprintable, " ".join(text.split()))) or None
 
 
@@ -312,7 +315,7 @@ def parse_rate(text: str) -> float:
 
 
 def _number(text: str) -> float | None:
-    """A whole number comes as an int, so that it is printed without a point."""
+    """The number in a text, if it is in range. A whole one comes as an int, so that it is printed without a point."""
     if not _NUMBER.fullmatch(text) or not _LEAST <= (number := float(text)) <= _MOST:
         return None
     return int(number) if number.is_integer() else number

@@ -20,7 +20,10 @@ def generate() -> str:
 
 
 def add(path: Path, secret_key: str, key: Key, hand_over: Callable[[], None] | None = None) -> Tenants | None:
-    """`hand_over` gives the key to its owner. If that fails, the key is not stored. Returns as `edits.change` does."""
+    """Stores a key's hash in the tenants file.
+
+    `hand_over` gives the key to its owner. If that fails, the key is not stored. Returns as `edits.change` does.
+    """
     edits.refuse_a_key(key.tenant, key.user, key.label)
     if not re.fullmatch(r"[!-~]{1,1024}", secret_key):
         raise Problem("A key is one line of at most 1,024 ASCII characters, without spaces.")

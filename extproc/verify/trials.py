@@ -116,7 +116,7 @@ class Trials:
         return self.repeats if replica is UNSTEERED else 1
 
     def warm(self, probe: Probe) -> tuple[Sample, Sample]:
-        """Both tenants greet each replica, or a tenant's own hit on the chat template would pass for a leak."""
+        """Has both tenants greet each replica, so that a tenant's own hit on the chat template passes for no leak."""
         owner, prober = (
             [self.target.greet(caller, probe.case, probe.replica.key) for _ in range(self.sends(probe.replica))]
             for caller in (probe.owner, probe.prober)

@@ -41,7 +41,7 @@ class Layout:
         return cls(False, step[3] if step else "  ", dash[3] if dash else "  ", line_length)
 
     def flow(self, key: str | None, value: object, margin: str | None = None) -> str:
-        """A member, or without a key an item, between brackets. With a margin, JSON takes several lines."""
+        """Writes a member, or without a key an item, in brackets. With a margin, JSON takes several lines."""
         head, value = "" if key is None else f"{self._scalar(key)}: ", opened(value)
         if not isinstance(value, dict | list):
             return head + self._scalar(value)
@@ -53,7 +53,7 @@ class Layout:
         return f"{head}{opening}{lines}\n{margin}{closing}"
 
     def block(self, key: str | None, value: object, margin: str) -> str:
-        """The same in YAML's indented form. The first line goes without its margin."""
+        """Writes a member or an item in YAML's indented form. The first line goes without its margin."""
         head, value = "- " if key is None else f"{self._scalar(key)}: ", opened(value)
         if isinstance(value, str) and _suits_lines(value):
             lines = (f"\n{margin}{self.step}{line}" if line else "\n" for line in value.split("\n")[:-1])

@@ -61,7 +61,10 @@ def documents(text: str, name: str) -> list[Node]:
 
 
 def _check_limits(text: str, name: str) -> None:
-    """A few aliases can stand for billions of parts, and deep nesting overflows the stack. So we count first."""
+    """Refuses a text that is nested too deeply, or whose aliases stand for too much.
+
+    A few aliases can stand for billions of parts, and deep nesting overflows the stack. So we count first.
+    """
     open_parts: list[tuple[str | None, int]] = []  # each open collection's anchor, and the count where it began
     deepest = [0]  # the depth reached within each of them
     anchors: dict[str, tuple[int, int]] = {}  # the parts and the depth of what each stands for
@@ -104,7 +107,7 @@ def scalar(node: Node) -> object:
 
 
 def key_of(node: Node) -> str:
-    """`!ignore` is Envoy's way to hold anchors."""
+    """A key as text. The tag `!ignore`, which is Envoy's way to hold anchors, is part of it."""
     return f"!ignore {node.value}" if node.tag == "!ignore" else str(node.value)
 
 

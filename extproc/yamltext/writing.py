@@ -26,7 +26,10 @@ _UP_TO_A_COMMA = re.compile(r"\A((?:\s|#.*)*+),")
 
 
 def rewritten(text: str, roots: list[tuple[Node, object]], layout: Layout) -> str:
-    """`roots` has each document's root with its new data. In that data, a node stands for itself, unchanged."""
+    """The text, changed to mean the new data.
+
+    `roots` has each document's root with its new data. In that data, a node stands for itself, unchanged.
+    """
     writer, pieces, position = _Writer(text, layout), [], 0
     for root, data in roots:
         pieces += [text[position : root.start_mark.index], writer.text_of(root, data)]
@@ -64,7 +67,7 @@ class _Entry:
 
 @dataclass(slots=True)
 class _Step:
-    """Without `old` it adds, and with `is_dropped` it drops."""
+    """What happens to one entry: it is added if there is no `old`, and else it is dropped or kept."""
 
     old: _Entry | None
     key: str | None = None
@@ -88,7 +91,10 @@ class _Writer:
         return text
 
     def end_of(self, node: Node) -> int:
-        """PyYAML's own mark for an indented collection lies further on, past the comments that follow it."""
+        """Where a node's text ends.
+
+        PyYAML's own mark for an indented collection lies further on, past the comments that follow it.
+        """
         if _is_indented(node):
             if isinstance(node, MappingNode):
                 key, value = node.value[-1]
@@ -117,7 +123,10 @@ class _Writer:
         return entry
 
     def _entry(self, key: str | None, value: Node, after: int, is_flow: bool) -> _Entry:
-        """PyYAML gives an alias the node of its anchor, so an alias is a node that starts too early."""
+        """The entry whose value is the first after the position `after`.
+
+        PyYAML gives an alias the node of its anchor, so an alias is a node that starts too early.
+        """
         alias = _NEXT_ALIAS.match(self._text, after) if value.start_mark.index < after else None
         start, end = alias.span(1) if alias else (value.start_mark.index, self.end_of(value))
         return _Entry(key, value, bool(alias), start, start, end if is_flow else _skip(_REST_OF_LINE, self._text, end))
@@ -165,7 +174,7 @@ class _Writer:
         return head + self.text_of(entry.value, data) + tail
 
     def _afresh(self, step: _Step, margin: str) -> str:
-        """A comment on the old entry's first line stays there, and its others follow."""
+        """Writes an entry anew. A comment on the old entry's first line stays there, and its others follow."""
         first, newline, rest = self._layout.block(step.key, step.data, margin).partition("\n")
         comments = list(self._comments(step.old)) if step.old else []
         if step.old and comments and "\n" not in self._text[step.old.start : comments[0].start()]:
@@ -181,7 +190,7 @@ class _Writer:
         return above + "".join(f"\n{margin}{comment[0]}" for comment in self._comments(entry))
 
     def _comments(self, entry: _Entry) -> Iterator[re.Match[str]]:
-        """Those between its values. A value may hold a # too."""
+        """The comments in an entry. It looks only between the values, because a value may hold a # too."""
         position = entry.start
         for value in _scalars(entry.value):
             if position <= value.start_mark.index < entry.end:
@@ -191,7 +200,7 @@ class _Writer:
 
 
 def _steps(entries: list[_Entry], data: Any) -> Iterator[_Step]:
-    """In the order of the new text. What has moved is dropped and added."""
+    """The steps from the old entries to the new data, in the new order. What has moved is dropped and added."""
     if isinstance(data, dict):
         for entry in entries:
             yield _Step(entry, entry.key, data.get(entry.key), is_dropped=entry.key not in data)

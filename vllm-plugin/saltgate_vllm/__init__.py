@@ -56,7 +56,10 @@ def register() -> None:
 
 
 def __getattr__(name: str) -> object:
-    """vLLM looks the guard up while it starts, but makes one only later, when an error would no longer stop it."""
+    """Gives `Guard`, once it is known to work.
+
+    vLLM looks the guard up while it starts, but makes one only later, when an error would no longer stop it.
+    """
     if name != "Guard":
         raise AttributeError(name)
     from saltgate_vllm import admission, carrying, guard

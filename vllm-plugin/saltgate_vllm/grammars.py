@@ -112,7 +112,10 @@ def install() -> None:
             caches.trim(request.cache_salt)
 
     def without_a_cache(backend: Any, *arguments: Any, **options: Any) -> Any:
-        """vLLM falls back to Outlines for a few schemas. Its third choice, guidance, caches nothing."""
+        """Compiles a grammar with Outlines, past its cache.
+
+        vLLM falls back to Outlines for a few schemas. Its third choice, guidance, caches nothing.
+        """
         scoped = copy.copy(backend)
         scoped.cache = {}
         return compile_with_outlines(scoped, *arguments, **options)

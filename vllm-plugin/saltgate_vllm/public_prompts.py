@@ -71,7 +71,10 @@ def _is_entry(entry: object) -> bool:
 
 
 def _has_usable_tenants(entry: Entry) -> bool:
-    """False for a list that is empty or indented too far, which must not make the prompt public to all."""
+    """Whether an entry's `tenants` is absent or well formed.
+
+    A list that is empty or indented too far must not make the prompt public to all.
+    """
     if any("tenants" in item for item in (*entry.get("messages", []), *entry.get("tools", []))):
         return False
     if "tenants" not in entry:
@@ -112,7 +115,10 @@ def declare(entries: Sequence[Entry], vllm_config: Any) -> None:
 
 
 def _render(entry: Entry, renderer: Any) -> list[int]:
-    """Of messages, it is what two chats have in common that begin with them and go on differently."""
+    """An entry's tokens.
+
+    For messages, they are what two chats have in common that begin with them and go on differently.
+    """
     from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionToolsParam
     from vllm.renderers import ChatParams
 

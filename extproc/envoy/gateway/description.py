@@ -31,7 +31,7 @@ class Section(Struct, frozen=True, forbid_unknown_fields=True, rename="camel"):
 
 @contextmanager
 def _field(name: str) -> Iterator[None]:
-    """Our parsers' errors continue a sentence. This starts it."""
+    """Puts a field's name before a parser's error, which continues a sentence."""
     try:
         yield
     except ValueError as error:
@@ -74,7 +74,7 @@ class Replicas(Section, frozen=True, kw_only=True):
                 _require_host(self.server_name)
 
     def replicas(self, system_ca: Path | None = None) -> list[Upstream]:
-        """Without `ca` and `system_ca`, this host's authorities are trusted."""
+        """The servers. Without `ca` and `system_ca`, this host's authorities are trusted."""
         ca = Path(self.ca) if self.ca else system_ca
         return [Upstream.parse(url.strip(), ca, self.server_name) for url in self.upstreams]
 
@@ -145,7 +145,7 @@ class Sidecar(Section, frozen=True):
 
     @property
     def address(self) -> Address:
-        """Of the first worker."""
+        """The address of the first worker."""
         return Address.parse(self.listen or "unix:/run/saltgate/sidecar.sock")
 
     @property

@@ -21,7 +21,10 @@ def set_admin(config: Config, address: Address) -> None:
 
 
 def listen(config: Config, address: Address, certificate: Path | Tls | None) -> None:
-    """A path names a file that `certificate_file` made, and Envoy follows it. None stands for plain HTTP."""
+    """Sets the listener's address and its certificate.
+
+    A path names a file that `certificate_file` made, and Envoy follows it. None stands for plain HTTP.
+    """
     listener, chain, _ = next(config.managers())
     config.bootstrap.node = {"id": "saltgate", "cluster": "saltgate"}
     listener.address = address.for_envoy()
@@ -38,7 +41,10 @@ def listen(config: Config, address: Address, certificate: Path | Tls | None) -> 
 
 
 def certificate_file(pair: Tls, watched: Path | None = None) -> bytes:
-    """Envoy loads the pair again when something is renamed into its folder, or into `watched` if that is given."""
+    """The content of the file from which Envoy reads its certificate.
+
+    Envoy loads the pair again when something is renamed into its folder, or into `watched` if that is given.
+    """
     files = _files(pair) | ({"watched_directory": {"path": str(watched)}} if watched else {})
     kind = f"{TYPE_URL}{EXTENSIONS}transport_sockets.tls.v3.Secret"
     secret = {"@type": kind, "name": "certificate", "tls_certificate": files}
@@ -50,19 +56,22 @@ def _files(pair: Tls) -> Json:
 
 
 def keep_port(config: Config) -> None:
-    """By default, a second gateway on the host would share the port in silence."""
+    """Makes the port this Envoy's alone. By default, a second gateway on the host would share it in silence."""
     config.listeners[0].enable_reuse_port = False
 
 
 def take_ipv4_too(config: Config) -> None:
-    """Envoy's listeners on [::] would take IPv6 alone."""
+    """Lets listeners on [::] take IPv4 as well. Envoy's would take IPv6 alone."""
     for listener in config.listeners:
         if listener.address.socket_address.address == "::":
             listener.address.socket_address.to_change()["ipv4_compat"] = True
 
 
 def log_client(config: Config, proxies: int) -> None:
-    """Each proxy in front adds its peer to x-forwarded-for. Whatever stands before theirs is the client's own word."""
+    """Adds the client's address to the access log.
+
+    Each proxy in front adds its peer to x-forwarded-for. Whatever stands before theirs is the client's own word.
+    """
     _, _, manager = next(config.managers())
     if proxies:
         manager.to_change()["xff_num_trusted_hops"] = proxies

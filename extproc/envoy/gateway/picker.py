@@ -22,7 +22,10 @@ _ENVOYS_OWN_CHOICE = (
 
 
 def add_picker(config: Config, picker: Picker, replica: Upstream) -> None:
-    """Every server that the picker names is reached as `replica` is: with its TLS, or without."""
+    """Lets an endpoint picker choose the server.
+
+    Every server that the picker names is reached as `replica` is: with its TLS, or without.
+    """
     blocks = yaml.safe_load(shipped.read("gateway/picker.yaml"))
     _add_cluster(config, picker, blocks)
 

@@ -27,7 +27,7 @@ WithCa = TypeVar("WithCa", Description, Pool, Issuer)
 
 
 def load(path: Path) -> Description:
-    """Relative paths are relative to the file."""
+    """Reads a gateway.yaml. Relative paths in it start at the file's folder."""
     with path.open("rb") as file:
         content = file.read(reading.MAX_FILE_BYTES + 1)
     return _anchored(_parse(_text(content, str(path)), str(path)), path.absolute().parent)
@@ -105,7 +105,7 @@ def _parse(text: str, name: str) -> Description:
 
 
 def _plain(value: Any) -> Any:
-    """A field without a value counts as left out."""
+    """The data in plain Python types. A field without a value counts as left out."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items() if item is not None}
     if isinstance(value, list):

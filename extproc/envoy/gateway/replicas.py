@@ -31,7 +31,10 @@ def add_pool(config: Config, name: str, models: Sequence[str]) -> None:
 
 
 def refuse_storing_in_pools(config: Config) -> None:
-    """A request for a stored response has no model, and goes to the default cluster. It would never find a pool's."""
+    """Makes Envoy refuse to store a response in a pool.
+
+    A request for a stored response has no model, and goes to the default cluster. It would never find a pool's.
+    """
     blocks = yaml.safe_load(shipped.read("gateway/unstored.yaml"))
     _, _, manager = next(config.managers())
     host = manager.route_config.virtual_hosts[0]
@@ -48,7 +51,7 @@ def _marked(key: str, value: Json) -> Json:
 
 
 def set_replicas(config: Config, cluster: Cluster, upstreams: Sequence[Upstream]) -> None:
-    """Each gets its own Host header and its own TLS name."""
+    """Sets a cluster's servers. Each gets its own Host header and its own TLS name."""
     cluster.load_assignment.endpoints = [{"lb_endpoints": list(map(_replica, upstreams))}]
     if sockets := [_socket_match(upstream) for upstream in upstreams if upstream.ca]:
         cluster.transport_socket_matches = sockets
@@ -58,7 +61,10 @@ def set_replicas(config: Config, cluster: Cluster, upstreams: Sequence[Upstream]
 
 
 def use_pinned_services(config: Config) -> None:
-    """A pod that fails a probe leaves its Service, but still has its stored responses. HOST-pinned lists it."""
+    """Points the pinned clusters at the Services named HOST-pinned.
+
+    A pod that fails a probe leaves its usual Service, but still has its stored responses. HOST-pinned lists it.
+    """
     for cluster in config.clusters:
         if cluster.name.endswith(SUFFIX):
             for address in cluster.load_assignment.addresses:

@@ -131,7 +131,10 @@ def _tell_the_sidecar(processor: ExtProc, api_keys: bool) -> None:
 
 
 def _copying_filter() -> Json:
-    """It reads the headers as the sidecar does. A generated key has no dot, and so costs no regular expression."""
+    """The filter that copies the client's token to the header that Envoy verifies.
+
+    It reads the headers as the sidecar does. A generated key has no dot, and so costs no regular expression.
+    """
     cases = []
     for name, scheme in (("authorization", r"(?i:bearer) \s*"), ("x-api-key", ""), ("api-key", "")):
         value, pattern = f"request.headers['{name}']", f"r'^{scheme}({SHAPE})$'"
@@ -188,7 +191,10 @@ def _cluster(issuer: Issuer, name: str, discovery: str) -> Json:
 
 
 def _check(issuer: Issuer) -> Json:
-    """It passes on a reply with a key in it, and not on a login page or on the provider's discovery document."""
+    """The health check of an issuer's keys.
+
+    It passes on a reply with a key in it, and not on a login page or on the provider's discovery document.
+    """
     url = _url(issuer.jwks_uri)
     request = {
         "host": url.netloc.decode(),

@@ -146,7 +146,7 @@ class Cluster(Message):
 
     @property
     def balancer(self) -> str:
-        """Such as `maglev`, in either of Envoy's two ways to name one."""
+        """The name of its load balancer, such as `maglev`, from either of Envoy's two ways to set one."""
         for policy in self.load_balancing_policy.policies:
             return policy.typed_extension_config.typed_config.family
         return self.lb_policy.lower()

@@ -169,7 +169,7 @@ def in_the_router(survey: Survey) -> Iterator[Finding]:
 
 
 def on_replying_routes(survey: Survey) -> Iterator[Finding]:
-    """A route that has saltgate and replies by itself is harmless, unless a later filter moves its requests to vLLM."""
+    """Finds filters that could move a request to vLLM from a route that has saltgate and replies by itself."""
     for path in survey.paths:
         if path.runs_saltgate and path.destination is Elsewhere.REPLY:
             for where, config in (pair for later in path.after for pair in later.configs):
@@ -178,7 +178,10 @@ def on_replying_routes(survey: Survey) -> Iterator[Finding]:
 
 
 def on_other_routes(survey: Survey) -> Iterator[Finding]:
-    """Envoy picks a request's filters by its first route. If a filter then moves it to vLLM's route, those all run."""
+    """Judges the filters that are on for any other route of a listener that serves vLLM.
+
+    Envoy picks a request's filters by its first route. If a filter then moves it to vLLM's route, those all run.
+    """
     judged_elsewhere = {path.saltgate.declared.place for path in survey.guarded} | _pickers(survey)
     by_identity = {(path.manager.place, path.settings.tenant, path.settings.user): path for path in survey.guarded}
     for path in by_identity.values():

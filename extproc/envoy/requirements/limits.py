@@ -79,7 +79,7 @@ def _seconds(limit: timedelta | None) -> float:
 
 
 def _seconds_or_forever(limit: timedelta | None) -> float:
-    """On a route, 0s means no limit."""
+    """A route's timeout in seconds. There, 0s means no limit."""
     return math.inf if limit == timedelta() else _seconds(limit)
 
 
@@ -132,7 +132,7 @@ def _actions(survey: Survey) -> Iterator[Message]:
 
 
 def _idle_limits(survey: Survey) -> Iterator[Message]:
-    """A route without an idle_timeout has its listener's, which may be long enough."""
+    """The routes whose idle_timeout matters. One without it has its listener's, which may be long enough."""
     for path in survey.guarded:
         inherited = _seconds_or_forever(path.manager.stream_idle_timeout)
         if path.route.route.idle_timeout is not None or inherited < _LONG_GENERATION_SECONDS:

@@ -80,7 +80,7 @@ NO_REPLICA_CHECK = rule(
 
 
 def checks(survey: Survey) -> Iterator[Finding]:
-    """A fleet has a health check. Any check of the operator's will do."""
+    """Finds fleets without a health check. Any check of the operator's will do."""
     for path, cluster in to_fleets(survey):
         if not cluster.health_checks and not takes_only_pinned(path.route):
             yield NO_REPLICA_CHECK.at(cluster, autofix=partial(_add_check, cluster))

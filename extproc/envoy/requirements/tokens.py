@@ -57,7 +57,10 @@ def _has_grant(provider: JwtProvider) -> bool:
 
 
 def _presence(path: RoutePath) -> Iterator[Finding]:
-    """One filter copies the token, a later one verifies the copy, and the sidecar compares it with the original."""
+    """Finds a path on which tokens aren't verified as they must be.
+
+    One filter copies the token, a later one verifies the copy, and the sidecar compares it with the original.
+    """
     is_copied = is_verified = False
     for earlier in path.before:
         for where, config in earlier.configs:

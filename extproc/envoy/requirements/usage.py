@@ -65,7 +65,10 @@ def _drop_other_versions(items: Items[Any], ours: Json) -> None:
 
 
 def log_callers(survey: Survey) -> None:
-    """Each JSON log gains the fields that it lacks. A listener without one gets envoy/envoy.yaml's."""
+    """Adds the caller to the access logs.
+
+    Each JSON log gains the fields that it lacks. A listener without one gets envoy/envoy.yaml's.
+    """
     ours = shipped.MANAGER.access_log[0]
     for manager in _managers(survey):
         formats = [fields for fields in map(_json_format, manager.access_log) if fields]

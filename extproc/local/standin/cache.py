@@ -19,7 +19,10 @@ def tokenize(text: str) -> list[str]:
 
 
 def block_hashes(tokens: Sequence[str], salt: str | None, adapter: str | None = None, public: int = 0) -> list[str]:
-    """Whole blocks only, and never the last token. As with the plugin, the salt begins where `public` tokens end."""
+    """The hashes of a prompt's whole blocks, which never include its last token.
+
+    As with the plugin, the salt begins where the `public` tokens end.
+    """
     hashes: list[str] = []
     for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
         parent: object = hashes[-1] if hashes else {"salt": salt if public < BLOCK_TOKENS else None}

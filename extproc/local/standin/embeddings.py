@@ -44,7 +44,7 @@ class Embeddings:
         return cls(prompts, dimensions, encoding == "base64")
 
     def reply(self, model: str) -> Json:
-        """As in vLLM, it has no count of cached tokens."""
+        """The body of the reply. As in vLLM, it has no count of cached tokens."""
         data = [
             {"object": "embedding", "index": index, "embedding": self._embedding(tokens)}
             for index, tokens in enumerate(self.prompts)
@@ -65,7 +65,10 @@ class Embeddings:
 
 
 def _inputs(body: Json) -> list[object]:
-    """`input` is a text, a list of token ids, or a list of either. vLLM also takes one conversation, in `messages`."""
+    """The things to embed.
+
+    `input` is a text, a list of token ids, or a list of either. vLLM also takes one conversation, in `messages`.
+    """
     if messages := body.get("messages"):
         return [json.dumps(messages, ensure_ascii=False)]
     given = body.get("input")

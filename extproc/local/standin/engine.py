@@ -49,7 +49,7 @@ class Engine:
     """The tokens of each public prompt."""
 
     async def spend(self, seconds: float) -> None:
-        """Every cost passes here, so a subclass can put it on a clock of its own."""
+        """Lets time pass. Every cost goes through here, so a subclass can put it on a clock of its own."""
         await asyncio.sleep(seconds)
 
     async def process_media(self, job: Job) -> None:

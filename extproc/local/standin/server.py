@@ -142,7 +142,10 @@ def _tokens(body: Json, path: str) -> list[str]:
 
 
 def public_tokens(entries: Sequence[Entry]) -> list[list[str]]:
-    """On each API, what two requests have in common that begin with an entry and go on differently."""
+    """The tokens of each public prompt, on each API.
+
+    They are what two requests have in common that begin with the entry and go on differently.
+    """
     declared = []
     for entry in entries:
         for path in filter(entry.suits, APIS):

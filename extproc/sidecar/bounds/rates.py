@@ -48,7 +48,7 @@ class Rates:
         return cls(descriptor)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A new process gets the same table, and not a copy."""
+        """Pickles the table's descriptor, so that a new process gets the same table and not a copy."""
         return _inherited, (reduction.DupFd(self._descriptor),)
 
     def charge(self, tenant: str, rate: float, is_dry_run: bool = False) -> None:

@@ -86,7 +86,10 @@ class Scheduler:
 
 
 def _suits_the_loop(content: bytes) -> bool:
-    """No alarm interrupts a parser, so its worst time must be short: a small body, or one that is mostly base64."""
+    """Whether a body may be parsed on the event loop.
+
+    No alarm interrupts a parser, so its worst time must be short: a small body, or one that is mostly base64.
+    """
     if len(content) <= _MIB:
         return True
     return len(content) <= 8 * _MIB and has_few(content, b',[{"\\') and content.isascii()

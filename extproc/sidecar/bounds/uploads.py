@@ -154,6 +154,6 @@ class Uploads:
 
 
 def _newest_waiting(line: _Line) -> Upload | None:
-    """A tenant's turns begin in order, so if any of them waits, the last one does."""
+    """A tenant's newest upload, if it waits. Turns begin in order, so if any of them waits, that one does."""
     upload = next(reversed(line.uploads), None)
     return upload if upload and line.uploads[upload].is_waiting else None

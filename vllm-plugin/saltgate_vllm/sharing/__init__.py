@@ -16,7 +16,7 @@ _is_installed = False
 
 
 def install(vllm_config: Any) -> None:
-    """Called in an engine's process, just before it makes its scheduler."""
+    """Hooks vLLM's schedulers. It is called in an engine's process, just before that makes its scheduler."""
     from vllm.v1.core.sched.async_scheduler import AsyncScheduler
     from vllm.v1.core.sched.scheduler import Scheduler
 

@@ -28,7 +28,7 @@ class FairCache:
             self.eviction.note_lookup(self._holder(request), request.num_tokens, cached_tokens)
 
     def note_end(self, request: Any) -> None:
-        """Called while the request still holds its blocks."""
+        """Marks the blocks of a request with a scope of its own as useless. It must still hold them."""
         if caller_of(request).scope == "request":
             for group in self._manager.get_block_ids(request.request_id):
                 self.eviction.note_useless(group)

@@ -18,7 +18,10 @@ class ProofFailed(Exception):
 
 
 def prove(make_scheduler: Callable[..., Any], arguments: dict[str, Any]) -> None:
-    """`arguments` are those of the engine's scheduler. The spare one connects to nothing and publishes nothing."""
+    """Raises ProofFailed unless the hooks work on a spare scheduler.
+
+    `arguments` are those of the engine's scheduler. The spare one connects to nothing and publishes nothing.
+    """
     config = copy.copy(arguments["vllm_config"])
     config.kv_transfer_config = config.ec_transfer_config = config.kv_events_config = None
     cache_config = copy.copy(arguments["kv_cache_config"])
@@ -63,7 +66,7 @@ def _prove_yielding(scheduler: Any) -> None:
 
 
 def _prove_eviction(pool: Any) -> None:
-    """One block of a quiet tenant must outlast a sweep of the whole cache."""
+    """Proves that one block of a quiet tenant outlasts a sweep of the whole cache."""
     (kept,) = _write(pool, "quiet", "document", 1)
     block_hash = kept.block_hash
     for number in range(12):

@@ -39,7 +39,7 @@ class Room:
         return bool(self._manager.block_pool.get_num_free_blocks() < needed)
 
     def most_blocks_for(self, num_tokens: int) -> int:
-        """A quick bound, as if nothing were cached."""
+        """A quick bound on the blocks that so many tokens need, as if nothing were cached."""
         return int((num_tokens + self._scheduler.num_lookahead_tokens) * self._blocks_per_token) + self._num_groups
 
     def blocks_for(self, request: Any, spare_blocks: int) -> int:
@@ -74,6 +74,6 @@ class Room:
 
     @staticmethod
     def is_preemptible(request: Any) -> bool:
-        """Not a streaming session, nor a request whose last token is already being computed."""
+        """Whether a request may be preempted. A streaming session may not, nor one that is at its last token."""
         is_ending = request.num_computed_tokens >= request.num_prompt_tokens + request.max_tokens - 1
         return not (request.resumable or is_ending)
