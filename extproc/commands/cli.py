@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from extproc import __version__
-from extproc.commands import check, keys, patch, render, run, secret, tenants, verify
+from extproc.commands import check, keys, patch, render, secret, serve, stand_in, tenants, up, verify
 from extproc.common.problem import Problem
 
 
@@ -24,10 +24,10 @@ class Saltgate(click.Group):
 @click.group(
     cls=Saltgate,
     commands=[
-        run.serve,
-        run.up,
-        run.init,
-        run.stand_in,
+        serve.serve,
+        up.up,
+        up.init,
+        stand_in.stand_in,
         keys.keys_group,
         tenants.tenants_group,
         secret.secret_group,

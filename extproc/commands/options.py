@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
+from extproc.common.address import Address
 from extproc.common.problem import Problem
 from extproc.isolation.settings import SETTINGS, parse_setting
 from extproc.yamltext.reading import MAX_FILE_BYTES
+
+if TYPE_CHECKING:
+    from extproc.common.upstream import Upstream
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path)
@@ -37,11 +42,40 @@ class Parsed(click.ParamType):  # type: ignore[type-arg]
 
 
 def option(flag: str, *names: str, **details: Any) -> Callable[[Command], Command]:
+    """A flag that a variable can set too: SALTGATE_UPLOAD_BUDGET for --upload-budget."""
     details.setdefault("envvar", "SALTGATE_" + flag.removeprefix("--").replace("-", "_").upper())
     return click.option(flag, *names, show_envvar=True, show_default=True, **details)
 
 
+workers_option = option(
+    "--workers", type=click.IntRange(1, 256), default=1, help="Sidecar processes, each with a socket."
+)
+admin_option = option(
+    "--admin", type=Parsed(Address.parse_tcp), metavar="HOST:PORT", help="Where to serve /metrics and /healthz."
+)
+by_tenant_option = option(
+    "--metrics-by-tenant", is_flag=True, help="Label requests with the tenants in the tenants file."
+)
+upstream_ca_option = option("--upstream-ca", type=FILE, help="The CA of the https upstreams, in place of the system's.")
+
+
+def is_given(name: str) -> bool:
+    """Whether a flag or its variable has set the parameter."""
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+
+
+def upstream_clusters(urls: tuple[str, ...], ca: Path | None) -> list[list["Upstream"]]:
+    from extproc.common.upstream import parse_clusters
+
+    try:
+        return parse_clusters(urls, ca)
+    except ValueError as error:
+        raise click.UsageError(f"--upstream {error}.") from None
+
+
 def setting_options(command: Command) -> Command:
+    """Gives a command a flag for each of the listener's settings."""
+
     def checked(name: str, text: str) -> str:
         parse_setting(name, text)
         return text
@@ -58,6 +92,7 @@ def given_settings(flags: dict[str, str | None]) -> dict[str, str]:
 
 @contextmanager
 def extra(name: str) -> Iterator[None]:
+    """Wraps imports, and turns a missing module into advice to install this extra."""
     try:
         yield
     except ModuleNotFoundError as error:
