@@ -8,6 +8,10 @@ import os
 
 import pytest
 
+from extproc.envoy.check import check
+from extproc.envoy.config import ConfigFile
+from extproc.envoy.patch import apply_fixes
+from extproc.envoy.requirements import FIXABLE
 from tests.envoy.truth import clients
 from tests.envoy.truth.trials import Trials
 from tests.provider import Provider, with_tokens
@@ -35,6 +39,15 @@ def test_no_config_with_keys_and_tokens_that_leaks_is_called_sound(own):
     print(f"{len(outcomes)} generated, {sum(each.sound for each in outcomes)} called sound, {len(leaked)} leaked")
     assert leaked
     assert [each.story for each in leaked if each.sound] == []
+
+
+def test_one_pass_of_patch_does_all_that_check_says_it_does(own):
+    trials, undone = Trials(own), []
+    for changed in map(trials.changed, range(120)):
+        (config,) = ConfigFile(changed.dump(), "envoy.yaml").configs
+        apply_fixes(config, (), FIXABLE)
+        undone += [f"{finding.rule}: {changed.story}" for finding in check(config, ()) if finding.autofix]
+    assert undone == []
 
 
 def test_a_config_whose_requests_time_out_is_undecided(own):

@@ -50,12 +50,19 @@ def on_listeners(survey: Survey) -> Iterator[Finding]:
                 yield GATE_MISPLACED.at(early.declared)
             elif unread := next(filter(may_be_gate_in_cel, certain), None):
                 yield UNKNOWN_GATE.at(rbac_in_force(unread))
+            elif _has_another_filter_by_the_gates_name(path):
+                yield NO_GATE.at(path.route, f"The filter {shipped.GATE_FILTER.name} is not a plain RBAC filter.")
             else:
                 is_for_whole_listener = not path.saltgate.declared.disabled and not survey.is_shared(path)
                 yield NO_GATE.at(path.route, autofix=partial(_add_first_gate, path, is_for_whole_listener))
         options = path.saltgate.holder_of(ExtProc.metadata_options).metadata_options
         if NAMESPACE not in (received := options.receiving_namespaces.untyped):
             yield MARKER_NOT_RECEIVED.at(options, autofix=partial(received.add, NAMESPACE))
+
+
+def _has_another_filter_by_the_gates_name(path: RoutePath) -> bool:
+    namesakes = [declared for declared in path.manager.http_filters if declared.name == shipped.GATE_FILTER.name]
+    return any(declared.typed_config.family != "rbac" for declared in namesakes)
 
 
 def _add_first_gate(path: RoutePath, is_for_whole_listener: bool) -> None:

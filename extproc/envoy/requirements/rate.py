@@ -27,7 +27,11 @@ NO_RATE_LIMIT = rule(
 def limit(survey: Survey) -> Iterator[Finding]:
     for path in survey.guarded:
         is_limited = any(earlier.config.family in ("local_ratelimit", "ratelimit") for earlier in path.before)
-        if not is_limited and not path.settings.shadow:
+        if is_limited or path.settings.shadow:
+            continue
+        if (name := shipped.RATE_LIMIT_FILTER.name) in [later.declared.name for later in path.after]:
+            yield NO_RATE_LIMIT.at(path.first_route, fix=f"Move the filter {name} to the top of http_filters.")
+        else:
             yield NO_RATE_LIMIT.at(path.first_route, autofix=partial(_add_limit, path, survey.is_shared(path)))
 
 
