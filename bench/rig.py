@@ -48,6 +48,11 @@ def extract(commit: str) -> Path:
     return folder
 
 
+def tenant_names(count: int) -> list[str]:
+    """Each name is also its tenant's key, and is long enough for the shield to count it as one."""
+    return [f"bench-tenant-{number:06}" for number in range(count)]
+
+
 def read_config(path: Path) -> Config:
     return ConfigFile(path.read_bytes(), path.name).configs[0]
 
@@ -82,8 +87,7 @@ class Rig(Gateway):
         return self._envoy(config, engine)
 
     def add_tenants(self, count: int) -> list[str]:
-        """Each one's name is also its key."""
-        names = [f"t{number}" for number in range(count)]
+        names = tenant_names(count)
         entries = "".join(f'  {name}:\n    keys:\n      - {{sha256: "{key_hash(name.encode())}"}}\n' for name in names)
         write_atomically(self.state.tenants, self.state.tenants.read_bytes() + entries.encode())
         return names

@@ -9,8 +9,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
+from bench.rig import tenant_names
+
 Json = dict[str, Any]
-MANY_TENANTS = [f"t{number}" for number in range(500)]  # as Rig.add_tenants names them
+MANY_TENANTS = tenant_names(500)
 TENANTS = MANY_TENANTS[:8]
 CHAT = "/v1/chat/completions"
 TRACE_LINES = 4000
