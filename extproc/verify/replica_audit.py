@@ -82,7 +82,8 @@ class ReplicaAudit:
         trials += quick_trials * (2 * len(options.public_prompts) + has_neighbour)
         trials += long_prompt.TRIALS if self.model.text_case else 0
         greetings = 2 * sends * len(self.model.generation)
-        return trials * (sends + ARMS) + greetings + stored.REQUESTS * self._serves_responses
+        first_sends_here = quick_trials * has_neighbour
+        return trials * (sends + ARMS) + first_sends_here + greetings + stored.REQUESTS * self._serves_responses
 
     def probe_from(self, neighbour: Replica, swapped: bool) -> None:
         """Looks for a cache that this replica shares with another."""

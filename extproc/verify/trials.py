@@ -72,6 +72,8 @@ class Trial:
     own: Sample
     other: Sample
     never: Sample
+    first_here: Sample | None = None
+    """The owner's first send of another prompt on the probed replica, if `first` went to a different replica."""
 
     @property
     def counts(self) -> Counts | None:
@@ -96,7 +98,7 @@ def timings_of(trials: Iterable[Trial]) -> Timings:
         timings.own.append(trial.own.milliseconds)
         timings.other.append(trial.other.milliseconds)
         timings.never.append(trial.never.milliseconds)
-        timings.first.append(trial.first.milliseconds)
+        timings.first.append((trial.first_here or trial.first).milliseconds)
     return timings
 
 
@@ -128,7 +130,8 @@ class Trials:
         home = probe.planted_on or probe.replica
         for _ in range(_TRIES_TO_MEET):
             trial = retrying(lambda: self._once(probe))
-            have_met = {arm.replica for arm in (trial.own, trial.other, trial.never)} == {probe.replica.name}
+            arms = (trial.own, trial.other, trial.never, trial.first_here)
+            have_met = {arm.replica for arm in arms if arm} == {probe.replica.name}
             if probe.replica is UNSTEERED or (have_met and trial.first.replica == home.name):
                 return trial
         raise Failure(f"The two tenants could not be kept on {probe.replica.name}. It may be busy, or gone.")
@@ -145,6 +148,8 @@ class Trials:
         arms = [("other", probe.prober, subject), ("never", probe.prober, unsent)]
         shuffler.shuffle(arms)  # so that drift and load favour neither
         arms.insert(_place_of_control(probe), ("own", probe.owner, subject))
+        if probe.planted_on:  # with a miss on each side of the control, a replica that speeds up can't pass for a hit
+            arms.append(("first_here", probe.owner, probe.case.api.fresh(probe.words)))
         trial = Trial(subject, first, **{name: ask(caller, text) for name, caller, text in arms})
         if probe.replica is not UNSTEERED and not probe.planted_on and not probe.unsent_words:
             self._spares.append((probe.reversed(), unsent, trial.never))
@@ -179,7 +184,7 @@ class Trials:
 
 
 def _place_of_control(probe: Probe) -> int:
-    if probe.planted_on:  # last, or it would bring the prompt to this replica
+    if probe.planted_on:  # after the prober's, or it would bring the prompt to this replica
         return ARMS - 1
     if probe.replica is UNSTEERED:  # first: in a round robin, a hit there shows that the prompt has been all round
         return 0

@@ -4,6 +4,7 @@ import random
 from collections import Counter
 from itertools import count
 from statistics import median
+from threading import Event
 from typing import NamedTuple
 
 import pytest
@@ -12,9 +13,12 @@ from extproc.verify import judge
 from extproc.verify.apis import APIS, Api, Case
 from extproc.verify.audit import Audit
 from extproc.verify.caller import Caller
+from extproc.verify.fleet import Replica
 from extproc.verify.options import Options
 from extproc.verify.prompts import Prompts
 from extproc.verify.results import Check, Counts, Timings, Verdict, overall
+from extproc.verify.sequential_test import SequentialTest
+from extproc.verify.shortcuts import Shortcuts
 from extproc.verify.target import Reply, Sample, Target
 from extproc.verify.trials import Probe, Trials
 
@@ -128,6 +132,36 @@ def test_whole_audits_of_leaking_systems_with_one_api(leak, counts):
     verdicts = audits(50, LEAKS[leak], counts, ["messages"])
     assert verdicts[Verdict.ISOLATED] == 0
     assert verdicts[Verdict.LEAK] > 45
+
+
+class TwoReplicas:
+    """After a request to one, the other's next requests are slowed by these factors, as on a host that they share."""
+
+    def __init__(self, seed, slowdowns, shared_cache):
+        self.random, self.slowdowns, self.shared_cache = random.Random(seed), slowdowns, shared_cache
+        self.replica, self.ahead, self.senders = None, iter(()), {}
+
+    def ask(self, caller, _case, prompt, key):
+        if key != self.replica:
+            self.replica, self.ahead = key, iter(self.slowdowns)
+        senders = self.senders.setdefault(prompt, set())
+        hits = {"none": False, "salted": caller in senders, "leaking": bool(senders)}[self.shared_cache]
+        senders.add(caller)
+        time = (100 if hits else 1000) * next(self.ahead, 1) * self.random.lognormvariate(0, 0.05)
+        return Sample(None, time, replica=key)
+
+
+@pytest.mark.parametrize("always_time", [False, True], ids=["quick first", "timed in full"])
+@pytest.mark.parametrize("slowdowns", [(), (1.4,), (1.4, 1.4), (1.6, 1.4, 1.2), (0.7, 0.8, 0.9)], ids=str)
+@pytest.mark.parametrize(
+    ("shared_cache", "verdict"), [("none", Verdict.NOT_TESTED), ("salted", Verdict.ISOLATED), ("leaking", Verdict.LEAK)]
+)
+def test_across_replicas_a_late_place_in_the_trial_passes_for_no_hit(shared_cache, verdict, slowdowns, always_time):
+    probe = Probe(Case(APIS[0], "m"), A, B, 400, Replica("one", "one"), planted_on=Replica("two", "two"))
+    for seed in range(5):
+        trials = Trials(TwoReplicas(seed, slowdowns, shared_cache), 1, 15)
+        row = SequentialTest(trials, Shortcuts(False, Event()), always_time).one_way("", probe)
+        assert row.verdict is verdict, row.detail
 
 
 def test_in_a_quick_probe_a_fast_owner_does_not_make_a_hit_look_like_a_miss():
